@@ -1,16 +1,30 @@
 """Public descriptions of what a model takes. They say nothing of any one example."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+import torch
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 from torch import Tensor
 
 from .registry import Component, Registry, SettingError
 
+if TYPE_CHECKING:
+    from torch_geometric.data import Data
+
 
 class Inputs(Component):
     """A kind of model input."""
+
+    @property
+    @abstractmethod
+    def example_shape(self) -> tuple[int, ...]:
+        """Of the numbers that describe one example."""
+
+    @abstractmethod
+    def placeholder(self, count: int = 2) -> Any:
+        """What a model can be called on: `count` examples of zeros."""
 
 
 INPUTS = Registry("input description", Inputs)
@@ -58,6 +72,13 @@ class ImageInput(Inputs):
                 raise SettingError(key, f"{len(values)} values for {self.shape[0]} channels.")
         return self
 
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    def placeholder(self, count: int = 2) -> Tensor:
+        return torch.zeros(count, *self.shape)
+
     def normalise(self, pixels: Tensor) -> Tensor:
         """Pixels in [0, 1] as the model takes them."""
         if self.mean is not None:
@@ -78,6 +99,18 @@ class GraphInput(Inputs):
 
     def __init__(self, num_features: int) -> None:
         super().__init__(num_features=num_features)
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return (self.num_features,)
+
+    def placeholder(self, count: int = 2) -> "Data":
+        """A ring of `count` nodes."""
+        from torch_geometric.data import Data  # Slow to import, and images never need it.
+
+        nodes = torch.arange(count)
+        ring = torch.stack([nodes, nodes.roll(1)])
+        return Data(x=torch.zeros(count, self.num_features), edge_index=ring)
 
 
 def _per_channel(values: tuple[float, ...], pixels: Tensor) -> Tensor | float:

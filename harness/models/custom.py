@@ -1,6 +1,5 @@
 """The user's own models: from a Python file, or as objects."""
 
-import copy
 import inspect
 import re
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from ..inputs import ImageInput, Inputs
 from ..plugins import explain_failure, load_file, with_imported_siblings
 from ..randomness import borrowed_global_generators
 from .architecture import MODELS, Architecture
+from .copying import copy_model
 
 
 @MODELS.register("file")
@@ -115,14 +115,13 @@ def _fresh_model(
         raise InputError(f"model: {title} returned {type(model).__name__}, not an nn.Module.")
     try:
         # A factory's result too, since it may hand out the same module every time.
-        model = copy.deepcopy(model, _lazy_buffers(model))
+        model = copy_model(model)
     except (RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"model: {title} cannot be copied for each client: {error}") from error
     dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
     if len(dtypes) == 1 and torch.float32 not in dtypes:
         model.register_forward_pre_hook(partial(_cast_inputs, dtypes.pop()), prepend=True)
-    _materialise(model, inputs, title)
-    return model
+    return _materialised(model, inputs, title) if _lazy_names(model) else model
 
 
 def _cast_inputs(dtype: torch.dtype, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -154,32 +153,27 @@ def _keywords(
     return keywords
 
 
-def _lazy_buffers(model: nn.Module) -> dict[int, Any]:
-    """Copies for `deepcopy`'s memo, since torch cannot copy a buffer that has no shape yet."""
-    return {
-        id(buffer): nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
-        for buffer in model.buffers()
-        if is_lazy(buffer)
-    }
-
-
 def _lazy_names(model: nn.Module) -> list[str]:
     tensors = [*model.named_parameters(), *model.named_buffers()]
     return [name for name, tensor in tensors if is_lazy(tensor)]
 
 
-def _materialise(model: nn.Module, inputs: Inputs, title: str) -> None:
-    if _lazy_names(model) and isinstance(inputs, ImageInput):
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            with torch.no_grad():
-                model.eval()(torch.zeros(2, *inputs.shape))
-        except Exception as error:
-            raise InputError(f"model: {title} fails on {inputs.shape} images: {error}") from error
-        for module, training in modes:
-            module.training = training
-    for name in _lazy_names(model):
+def _materialised(model: nn.Module, inputs: Inputs, title: str) -> nn.Module:
+    """With its lazy layers sized by one pass over zeros."""
+    modes = [(module, module.training) for module in model.modules()]
+    placeholder = inputs.placeholder()
+    try:
+        with torch.no_grad():
+            model.eval()(placeholder)
+    except Exception as error:
         raise InputError(
-            f"model: {name!r} of {title} is lazy, and has no shape yet. Give its layer a size, "
+            f"model: {title} fails on examples of the shape {inputs.example_shape}: {error}"
+        ) from error
+    for module, training in modes:
+        module.training = training
+    if lazy := _lazy_names(model):
+        raise InputError(
+            f"model: {lazy[0]!r} of {title} is lazy, and has no shape yet. Give its layer a size, "
             "or run the model once before handing it over."
         )
+    return copy_model(model)  # A layer may have cached the placeholder's graph.

@@ -1,6 +1,5 @@
 """Build a model around the user's checkpoint, and check it on the user's images."""
 
-import copy
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from harness.errors import InputError
 from harness.inputs import ImageInput, Inputs
 from harness.models.architecture import Architecture, Blueprint
+from harness.models.copying import copy_model
 from harness.models.weights import load_weights, read_weights
 from harness.randomness import borrowed_torch_generator
 from meta import Params
@@ -72,7 +72,7 @@ def build_model(
 @torch.no_grad()
 def logits_of(model: nn.Module, inputs: ImageInput, pixels: Tensor) -> Tensor:
     """In eval mode. A model that is no classifier of these images is refused."""
-    model = copy.deepcopy(model).eval()
+    model = copy_model(model).eval()
     try:
         with borrowed_torch_generator(0):
             logits = model(inputs.normalise(pixels))
