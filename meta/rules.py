@@ -5,6 +5,7 @@ A rule's result can itself be differentiated exactly when autograd is on at the 
 """
 
 from collections.abc import Callable
+from itertools import repeat
 
 import torch
 from torch import Tensor, nn
@@ -104,7 +105,7 @@ class MAMLGradient:
         support, query = batch
 
         def adapted(start: Params) -> Params:
-            return adapt(self.inner, start, [support] * self.steps, self.optimizer)
+            return adapt(self.inner, start, repeat(support, self.steps), self.optimizer)
 
         if self.first_order:
             return self.inner(adapted(params), query)

@@ -28,6 +28,7 @@ class OptimizerKind(Component):
     honours: ClassVar[tuple[str, ...]] = ("weight_decay",)
     default_rate: ClassVar[float] = 1e-3
     exact_twin: ClassVar[bool] = True
+    takes_complex: ClassVar[bool] = True
 
     @abstractmethod
     def real(self, groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer: ...
@@ -97,6 +98,7 @@ class AdamW(Adam):
 
 class BitsAndBytesAdamW(AdamW):
     class_name: ClassVar[str]
+    takes_complex = False
 
     def real(self, groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
         library = import_bitsandbytes(f"The optimizer {config.optimizer!r}")
@@ -136,6 +138,8 @@ class PagedAdamW32bit(BitsAndBytesAdamW):
 @OPTIMIZERS.register("adafactor")
 class Adafactor(OptimizerKind):
     """transformers' Adafactor, with a fixed rate and no parameter scaling."""
+
+    takes_complex = False
 
     def real(self, groups: Groups, config: OptimizerConfig) -> torch.optim.Optimizer:
         library = import_extra("transformers.optimization", "optim", "The optimizer 'adafactor'")

@@ -1,6 +1,7 @@
 """The optimizer factory: a real optimizer for the client, and its differentiable twin."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Any, Self
 
 import torch
@@ -12,6 +13,7 @@ from meta import optim
 from ..errors import InputError
 from ..registry import Component, SettingError
 from .optimizer_kinds import OPTIMIZERS as OPTIMIZERS
+from .optimizer_precision import MasterWeights
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -58,7 +60,8 @@ class OptimizerConfig(Component):
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """The optimizer that `config` names, over the parameters of `model` that are not frozen.
 
-    Biases and the weights of normalisation layers get no weight decay.
+    Biases and the weights of normalisation layers get no weight decay. Weights of float16 or
+    bfloat16 are stepped in float32.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)
@@ -68,7 +71,10 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
     for _, parameter, decay in _trainable(model, config):
         by_decay.setdefault(decay, []).append(parameter)
     groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
-    return OPTIMIZERS.build(config.optimizer).real(groups, config)
+    build = partial(OPTIMIZERS.build(config.optimizer).real, config=config)
+    if any(weight.dtype in optim.HALF_PRECISION for group in by_decay.values() for weight in group):
+        return MasterWeights(groups, build)
+    return build(groups)
 
 
 def build_twin(model: nn.Module, config: OptimizerConfig) -> optim.Optimizer:
@@ -93,4 +99,10 @@ def _trainable(model: nn.Module, config: OptimizerConfig) -> list[tuple[str, nn.
     ]
     if not trainable:
         raise InputError("The model has no parameter to train: it has none, or all are frozen.")
+    complex_names = [name for name, parameter, _ in trainable if parameter.is_complex()]
+    if complex_names and not OPTIMIZERS[config.optimizer].takes_complex:
+        raise InputError(
+            f"The optimizer {config.optimizer!r} cannot step the complex weight "
+            f"{complex_names[0]!r}. Use 'adamw', or store it with torch.view_as_real."
+        )
     return trainable

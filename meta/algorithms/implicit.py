@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import repeat
 from typing import Unpack
 
 import torch
@@ -44,7 +45,8 @@ class ImplicitMAML(MetaLearner):
         super().__init__(model, loss_fn, lr=lr, steps=steps, **options)
         if not 0 < strength < math.inf:
             raise ValueError(f"strength must be above 0 and finite, not {strength}.")
-        if self._optimizer().weight_decay:
+        decay = self._optimizer().weight_decay
+        if isinstance(decay, Tensor) or decay:
             raise ValueError(
                 "ImplicitMAML cannot take an inner weight_decay: it moves the solution that the "
                 "meta-gradient assumes. Use strength to regularise."
@@ -61,7 +63,7 @@ class ImplicitMAML(MetaLearner):
                 n: g.to_dense() + self.strength * (params[n] - start[n]) for n, g in grads.items()
             }
 
-        return adapt(proximal, start, [task.chunk.support] * steps, self._optimizer())
+        return adapt(proximal, start, repeat(task.chunk.support, steps), self._optimizer())
 
     def _outcome(self, task: TaskLoss) -> Outcome:
         with torch.no_grad():
@@ -101,7 +103,7 @@ def _conjugate_gradient(
     """Solve `operator(x) = target` for each task on its own, from the first-order `x = target`."""
 
     def dot(left: Params, right: Params) -> Tensor:
-        products = (left[name] * right[name] for name in left)
+        products = ((left[name].conj() * right[name]).real for name in left)
         return torch.stack([x.reshape(*x.shape[:task_dims], -1).sum(-1) for x in products]).sum(0)
 
     def plus(base: Params, factor: Tensor, other: Params) -> Params:

@@ -1,12 +1,15 @@
 """What every algorithm shares: its interface, and running tasks in chunks."""
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from .. import optim
@@ -54,7 +57,7 @@ class Outcome:
     @staticmethod
     def of_gradient(params: Params, grads: Params, query_loss: Tensor) -> "Outcome":
         """For an algorithm that works its meta-gradient out by other means than autograd."""
-        terms = [(params[name] * grad).sum() for name, grad in grads.items()]
+        terms = [(params[name] * grad.conj()).real.sum() for name, grad in grads.items()]
         return Outcome(torch.stack(terms).sum(), query_loss)
 
 
@@ -138,6 +141,7 @@ class MetaLearner(nn.Module, ABC):
                 "The tasks require a gradient, but backward() reaches the learner's parameters "
                 "only. Detach them, or make what computes them a part of the model."
             )
+        self._require_own_settings()
         totals: Params = {}
         for _, result in self._run(self._step, chunks):
             for name, value in result.items():
@@ -163,6 +167,7 @@ class MetaLearner(nn.Module, ABC):
     def adapt(self, support: Batch, steps: int | None = None) -> Params:
         """The model's weights after adapting to one task's `(inputs, targets)`, with no graph."""
         require_pair("support", support)
+        self._warn_of_unset_statistics()
         task = self._task(Chunk(tuple(support), (None, None), [0], stacked=False))
         adapted = self._adapted(task, self._steps_or_default(steps))
         weights = dict(self.model.named_parameters()) | adapted
@@ -175,7 +180,8 @@ class MetaLearner(nn.Module, ABC):
         Args:
             support: As for `backward`.
             query_inputs: Inputs with a leading task dimension, or a list of per-task inputs. The
-                outputs come in the same form.
+                outputs come in the same form. Where they are stacked, a part that is no tensor,
+                such as a language model's cache, is a list with an entry for each task.
             steps: Overrides the learner's own. 0 gives the outputs before adaptation.
         """
         count = self._steps_or_default(steps)
@@ -190,7 +196,7 @@ class MetaLearner(nn.Module, ABC):
         ordered = [outputs[position] for position in sorted(outputs)]
         if listed:
             return ordered
-        return pytree.tree_map(lambda *x: None if x[0] is None else torch.stack(x), *ordered)
+        return pytree.tree_map(_stacked, *ordered)
 
     def extra_repr(self) -> str:
         return f"lr={self.lr}, steps={self.steps}, batch_norm={self.batch_norm!r}"
@@ -207,7 +213,7 @@ class MetaLearner(nn.Module, ABC):
 
     def _adapted(self, task: TaskLoss, steps: int) -> Params:
         """Each task's weights after `steps`, differentiable if autograd is on."""
-        batches = [task.chunk.support] * steps
+        batches = repeat(task.chunk.support, steps)
         return adapt(task, task.spread(self._start()), batches, self._optimizer())
 
     def _predicted(self, task: TaskLoss, steps: int) -> Any:
@@ -215,6 +221,28 @@ class MetaLearner(nn.Module, ABC):
 
     def _task(self, chunk: Chunk) -> TaskLoss:
         return TaskLoss(self.model, self.loss_fn, chunk, self.batch_norm)
+
+    def _warn_of_unset_statistics(self) -> None:
+        unset = (name for name, layer in self.model.named_modules() if _has_unset_statistics(layer))
+        if self.batch_norm != "frozen" and (name := next(unset, None)) is not None:
+            warnings.warn(
+                f"The running statistics of the BatchNorm {name!r} were never updated, and "
+                "adaptation does not use them, so these weights will predict badly in eval mode. "
+                "Use predict(), or run them in train mode.",
+                stacklevel=4,  # Past adapt() and its no_grad.
+            )
+
+    def _require_own_settings(self) -> None:
+        if self.inner in _INNER.values():
+            return
+        settings = tensors_of(list(vars(self._optimizer()).values()))
+        learned = {id(x) for x in settings if x.requires_grad and x.is_leaf}
+        if learned and not learned.issubset(map(id, self.parameters())):
+            raise ValueError(
+                "A setting of inner requires a gradient, but backward() reaches the learner's "
+                "parameters only. Make it one, as in `learner.momentum = momentum` for an "
+                "nn.Parameter, or detach it."
+            )
 
     def _steps_or_default(self, steps: int | None) -> int:
         return self.steps if steps is None else require_count("steps", steps, least=0)
@@ -255,11 +283,29 @@ class MetaLearner(nn.Module, ABC):
         if self.chunk_size is not None or not chunk.stacked:
             return self.chunk_size or 1
         support, query = (
-            _ACTIVATIONS_PER_INPUT * sum(x.shape[1:].numel() for x in tensors_of(batch[0]))
+            sum(x.shape[1:].numel() for x in tensors_of(batch[0]))
             for batch in (chunk.support, chunk.query)
         )
-        per_task = (self._weight_count + support) * max(1, self.steps) + query
-        return max(1, _CHUNK_ELEMENTS // max(1, per_task))
+        return tasks_per_chunk(self._weight_count, support, query, self.steps)
+
+
+def tasks_per_chunk(weights: int, support: int, query: int, steps: int) -> int:
+    """By default, from how many numbers the model and one task's inputs hold."""
+    per_step = weights + _ACTIVATIONS_PER_INPUT * support
+    per_task = per_step * max(1, steps) + _ACTIVATIONS_PER_INPUT * query
+    return max(1, _CHUNK_ELEMENTS // max(1, per_task))
+
+
+def _stacked(*parts: Any) -> Any:
+    if isinstance(parts[0], Tensor):
+        return torch.stack(parts)
+    return None if parts[0] is None else list(parts)
+
+
+def _has_unset_statistics(layer: nn.Module) -> bool:
+    if not isinstance(layer, _BatchNorm) or layer.running_mean is None or layer.running_var is None:
+        return False
+    return bool((layer.running_mean == 0).all() and (layer.running_var == 1).all())
 
 
 def _tensor_at(module: Any, name: str) -> Tensor:

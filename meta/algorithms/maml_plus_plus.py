@@ -47,7 +47,9 @@ class MAMLPlusPlus(MetaLearner):
         require_count("steps", steps, least=1)
         options.setdefault("batch_norm", "running")
         super().__init__(model, loss_fn, lr=lr, steps=steps, **options)
-        self.rates = LearnedRates({n: p.new_full((steps,), lr) for n, p in self._start().items()})
+        self.rates = LearnedRates(
+            {n: p.real.new_full((steps,), lr) for n, p in self._start().items()}
+        )
         weights = [1 / steps] * steps if step_weights is None else step_weights
         self.register_buffer("_step_weights", torch.zeros(steps, dtype=torch.float64))
         self.step_weights = weights

@@ -31,7 +31,9 @@ class MetaSGD(MetaLearner):
         **options: Unpack[Options],
     ) -> None:
         super().__init__(model, loss_fn, lr=lr, steps=steps, **options)
-        self.rates = LearnedRates({n: torch.full_like(p, lr) for n, p in self._start().items()})
+        self.rates = LearnedRates(
+            {n: torch.full_like(p.real, lr) for n, p in self._start().items()}
+        )
 
     def _optimizer(self) -> Optimizer:
         return self.inner(self.rates.by_name())

@@ -1,0 +1,73 @@
+"""Every setting of an optimizer may be a tensor, and then has its true gradient."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+import meta
+from meta import optim
+
+
+def betas(kind, position):
+    def build(lr, beta, **others):
+        return kind(lr, betas=(beta, 0.99) if position == 0 else (0.9, beta), **others)
+
+    return build
+
+
+# At the default threshold, a vector's first step lies exactly on the clip's corner.
+ADAFACTOR = partial(optim.Adafactor, clip_threshold=0.5)
+KINDS = optim.SGD, optim.Adam, optim.AdamW, optim.Adagrad, optim.RMSprop, ADAFACTOR
+CASES = [
+    *((kind, key, value) for kind in KINDS for key in ("lr", "weight_decay") for value in (0, 0.1)),
+    *((kind, "eps", value) for kind in KINDS[1:] for value in (0, 0.01)),
+    *((kind, "momentum", value) for kind in (optim.SGD, optim.RMSprop) for value in (0, 0.9)),
+    *((partial(optim.SGD, nesterov=True), "momentum", value) for value in (0, 0.9)),
+    *((betas(k, at), "beta", v) for k in KINDS[1:3] for at in (0, 1) for v in (0, 0.999)),
+    *((optim.RMSprop, "alpha", value) for value in (0, 0.9)),
+    *((optim.Adafactor, "clip_threshold", value) for value in (0.3, 5)),
+    *((ADAFACTOR, "decay_rate", value) for value in (0, -0.8)),
+]
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(("kind", "key", "value"), CASES)
+def test_a_setting_has_the_gradient_of_finite_differences(kind, key, value, steps):
+    start = {"matrix": 1 + torch.rand(2, 3).double(), "vector": -1 - torch.rand(3).double()}
+
+    def final(setting):
+        optimizer = kind(**{"lr": 0.05, key: setting})
+        weights = meta.adapt(
+            lambda params, _: {name: w**3 / 3 for name, w in params.items()},
+            start,
+            range(steps),
+            optimizer,
+        )
+        return sum(weight.sin().sum() for weight in weights.values())
+
+    setting = torch.tensor(float(value), dtype=torch.float64, requires_grad=True)
+    loss = final(setting)
+    slope = torch.autograd.grad(loss, setting)[0] if loss.requires_grad else torch.zeros(())
+    difference = (final(setting + 1e-7) - final(setting - 1e-7)) / 2e-7
+    assert slope.item() == pytest.approx(difference.item(), rel=1e-5, abs=1e-7)
+    if value:
+        assert loss.item() == pytest.approx(final(value).item(), rel=1e-12)
+
+
+def test_a_learner_learns_a_setting_that_it_owns_and_refuses_another():
+    momentum = nn.Parameter(torch.tensor(0.0, dtype=torch.float64))
+    inner = partial(optim.SGD, momentum=momentum)
+    learner = meta.MAML(nn.Linear(2, 1).double(), nn.MSELoss(), lr=0.1, steps=2, inner=inner)
+    tasks = [(x, x[..., :1].sin()) for x in torch.randn(2, 3, 4, 2).double()]
+    with pytest.raises(ValueError, match="setting of inner requires a gradient"):
+        learner.backward(*tasks)
+
+    learner.momentum = momentum
+    learner.backward(*tasks)
+    slope, losses = momentum.grad.item(), []
+    for value in (1e-6, -1e-6):
+        momentum.detach().fill_(value)
+        losses.append(learner.backward(*tasks).item())
+    assert slope == pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5)
