@@ -17,6 +17,7 @@ from torch_geometric.data import Data
 
 from ..devices import usable_device
 from ..errors import InputError
+from ..memory import check_memory
 from ..randomness import borrowed_torch_generator, derive_seed
 from ..registry import Component
 from ..training.optimizers import OPTIMIZERS, OptimizerConfig, build_optimizer
@@ -137,6 +138,12 @@ class Fitting:
     def _train(self) -> Record:
         total_loss, right, count = 0.0, 0, 0
         for field, classes in self._batches():
+            check_memory(
+                field.training_bytes(self._model),
+                "A training step on this graph",
+                "Lower hidden, heads or parts_per_batch, or raise parts.",
+                self._device,
+            )
             self._optimizer.zero_grad()
             logits = field.training_logits(self._model, self._generator)
             loss = F.cross_entropy(logits, classes)

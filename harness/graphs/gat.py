@@ -8,6 +8,8 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GATConv
 
 from ..errors import InputError
+from ..memory import check_memory
+from ..models.sizes import TRAINING_COPIES
 from .checks import check_count
 
 
@@ -52,6 +54,11 @@ class GAT(nn.Module):
         if not math.isfinite(negative_slope):
             raise InputError(f"negative_slope: must be a finite number, not {negative_slope!r}.")
         in_features, classes, hidden, heads = map(int, sizes.values())
+        check_memory(
+            TRAINING_COPIES * 4 * hidden * heads * (in_features + heads * classes),
+            f"Training a GAT from {in_features:,} features to {classes:,} classes",
+            f"Lower hidden ({hidden}) or heads ({heads}).",
+        )
         shared = {"heads": heads, "negative_slope": negative_slope, "dropout": dropout}
         self.conv1 = GATConv(in_features, hidden, **shared)
         self.conv2 = GATConv(hidden * heads, classes, concat=False, **shared)

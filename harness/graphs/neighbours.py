@@ -4,8 +4,12 @@ import numpy as np
 from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
 
+from ..memory import check_memory
 from .adjacency import incoming
 from .arrays import Features
+
+# Its two ends, in the search's result and in the matrices that are made of it.
+_BYTES_PER_EDGE = 64
 
 
 class NeighbourGraph:
@@ -13,6 +17,11 @@ class NeighbourGraph:
 
     def __init__(self, features: Features, neighbours: int) -> None:
         count = features.shape[0]
+        check_memory(
+            _BYTES_PER_EDGE * count * min(neighbours, count - 1),
+            f"A graph of {neighbours:,} neighbours for each of {count:,} rows",
+            "Lower n_neighbors.",
+        )
         self._features = features
         self._index = NearestNeighbors().fit(features)
         self._nearest = np.empty((count, 0), dtype=np.int64)

@@ -47,6 +47,12 @@ class ReceptiveField:
         self._pattern = None if is_dense else SparsePattern(features, device)
         self._scale = scale
 
+    def training_bytes(self, model: GAT) -> int:
+        """Roughly the most that a step holds: each edge's message, and its gradients."""
+        hops = (self._far, model.conv1), (self._near, model.conv2)
+        numbers = sum(hop.edges * conv.heads * (conv.out_channels + 2) for hop, conv in hops)
+        return 4 * 4 * numbers
+
     def training_logits(self, model: GAT, generator: torch.Generator) -> Tensor:
         """With gradients, and with dropout drawn from `generator`."""
         return self._logits(model, generator, batch_edges=None)
@@ -82,6 +88,7 @@ class _Hop:
         sends[rows.indices] = True
         place = sends.cumsum() - 1
         self.senders = np.flatnonzero(sends)
+        self.edges = int(rows.nnz)
         self._starts = rows.indptr
         self._degrees = as_indices(np.diff(rows.indptr), device)
         self._sources = as_indices(place[rows.indices], device)

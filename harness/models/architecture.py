@@ -1,5 +1,6 @@
 """Models by name and settings, so that a stored run can rebuild one without running stored code."""
 
+import math
 from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -9,8 +10,13 @@ from torch import nn
 
 from ..errors import InputError
 from ..inputs import INPUTS, ImageInput, Inputs
+from ..memory import check_memory
 from ..randomness import borrowed_torch_generator, derive_seed
 from ..registry import Component, Registry
+from .sizes import build_within_memory, size_settings
+
+# A small convolutional network makes some 64 activations of each, in float32.
+_BYTES_PER_INPUT_NUMBER = 64 * 4
 
 
 class Architecture(Component):
@@ -61,5 +67,20 @@ class Blueprint(Component):
     classes: PositiveInt
 
     def build(self, seed: int = 0) -> nn.Module:
-        with borrowed_torch_generator(derive_seed(seed, "model")):
-            return self.architecture.build(self.inputs, self.classes)
+        """The model. One that cannot fit in memory, or whose input cannot, is refused first."""
+
+        def seeded() -> nn.Module:
+            with borrowed_torch_generator(derive_seed(seed, "model")):
+                return self.architecture.build(self.inputs, self.classes)
+
+        shape = "x".join(map(str, self.inputs.example_shape))
+        check_memory(
+            _BYTES_PER_INPUT_NUMBER * math.prod(self.inputs.example_shape),
+            f"Running a model on one example of the shape {shape}",
+            "Give a smaller shape.",
+        )
+        sizes = [*size_settings(self.architecture), f"the input's shape ({shape})"]
+        remedy = f"Lower {', '.join(sizes)} or the number of classes ({self.classes})."
+        is_ours = type(self.architecture).__module__.startswith(f"{__package__}.")
+        rehearse = is_ours and not self.architecture.runs_user_code
+        return build_within_memory(seeded, remedy, rehearse=rehearse)

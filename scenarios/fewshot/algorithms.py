@@ -16,6 +16,8 @@ class Algorithm(Component):
     learner: ClassVar[Callable[..., meta.MetaLearner]]
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of a run that this algorithm needs, whatever the dataset's defaults."""
+    keeps_steps: ClassVar[bool] = True
+    """Whether memory grows with the inner steps."""
 
     def build(self, *arguments: Any, **options: Any) -> meta.MetaLearner:
         return type(self).learner(*arguments, **options, **dict(self))
@@ -36,6 +38,7 @@ class FirstOrderMAML(Algorithm):
     """Takes the query gradient at the adapted weights."""
 
     learner = partial(meta.MAML, first_order=True)
+    keeps_steps = False
 
 
 @ALGORITHMS.register("reptile")
@@ -43,6 +46,7 @@ class Reptile(Algorithm):
     """Moves towards the adapted weights. With one step, that is plain joint training."""
 
     learner = meta.Reptile
+    keeps_steps = False
     defaults: ClassVar[Mapping[str, Any]] = {"steps": 5}
 
 
@@ -75,6 +79,7 @@ class ImplicitMAML(Algorithm):
     """Differentiates the solution of an inner loop that `strength` pulls to its start."""
 
     learner = meta.ImplicitMAML
+    keeps_steps = False
     # Its inner loop must converge, which a rate made for one big step does not.
     defaults: ClassVar[Mapping[str, Any]] = {"steps": 10, "inner_lr": 0.01}
     strength: PositiveFloat = 10.0

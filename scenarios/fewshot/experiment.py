@@ -5,18 +5,18 @@ from collections import defaultdict
 
 import torch
 from scipy.special import stdtrit
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.data.dataset import data_root
 from harness.devices import usable_device
 from harness.errors import InputError
+from harness.models.sizes import build_within_memory, size_settings
 from harness.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from meta import MetaLearner
 
 from .config import MamlConfig
+from .sizes import EVALUATED_AT_ONCE, check_sizes
 from .tasks import Pair, Split
-
-_TASKS_AT_ONCE = 50
 
 
 class Experiment:
@@ -31,8 +31,15 @@ class Experiment:
 
     def new_learner(self) -> MetaLearner:
         config = self.config
-        with borrowed_torch_generator(derive_seed(config.seed, "model")):
-            model = config.model.build(self.tasks.input_shape, self.tasks.outputs)
+
+        def seeded() -> nn.Module:
+            with borrowed_torch_generator(derive_seed(config.seed, "model")):
+                return config.model.build(self.tasks.input_shape, self.tasks.outputs)
+
+        sizes = [*size_settings(config.model), "the size of the inputs"]
+        is_ours = type(config.model).__module__.startswith(f"{__package__}.")
+        model = build_within_memory(seeded, f"Lower {' or '.join(sizes)}.", rehearse=is_ours)
+        check_sizes(config, self.tasks, model, self.device)
         try:
             learner = config.algorithm.build(
                 model,
@@ -57,8 +64,8 @@ class Experiment:
         """Each score's mean and 95% interval, on the first `count` tasks after `steps` steps."""
         self.learner.eval()
         scores = defaultdict(list)
-        for index, start in enumerate(range(0, count, _TASKS_AT_ONCE)):
-            size = min(_TASKS_AT_ONCE, count - start)
+        for index, start in enumerate(range(0, count, EVALUATED_AT_ONCE)):
+            size = min(EVALUATED_AT_ONCE, count - start)
             outputs, targets = self._predicted(*self.sample(split, size, index), steps)
             for name, values in self.tasks.scores(outputs, targets).items():
                 scores[name].append(values.cpu())

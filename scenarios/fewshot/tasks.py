@@ -58,6 +58,14 @@ class Tasks(ABC):
     def scores(self, outputs: Tensor, targets: Tensor) -> dict[str, Tensor]:
         """Each task's "loss" and, where there are classes, "accuracy"."""
 
+    def placeholder(self, rows: int) -> Any:
+        """A model's input of that many rows of zeros."""
+        return torch.zeros(rows, *self.input_shape)
+
+    def rows(self, examples: int) -> int:
+        """About how many rows the input of a support or query set has."""
+        return examples
+
     def digest(self) -> str | None:
         """A hash of the data, if there is any."""
         return None

@@ -1,5 +1,6 @@
 """N-way K-shot tasks from the nodes of a graph whose classes are split three ways."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
@@ -12,6 +13,7 @@ from torch import Tensor
 from harness.data.dataset import DATASETS, Dataset
 from harness.data.graphs.graph import GraphData
 from harness.data.graphs.source import GraphDataset
+from harness.inputs import GraphInput
 from harness.registry import SettingError
 from meta import MetaLearner
 from meta.params import Batch
@@ -115,6 +117,16 @@ class NodeEpisodes(ClassTasks):
     def training_nodes(self) -> Batch:
         """Every node of the training classes, for supervised training."""
         return self._batch(list(self._classes["train"].values()))
+
+    def placeholder(self, rows: int) -> "Data":
+        data = GraphInput(*self.input_shape).placeholder(rows)
+        degree = math.ceil(self._graph.edge_index.shape[1] / len(self._graph.labels))
+        data.edge_index, data.nodes = data.edge_index.repeat(1, degree), torch.arange(rows)
+        return data
+
+    def rows(self, examples: int) -> int:
+        nodes = torch.cat(list(self._classes["train"].values()))
+        return len(self._around(nodes[:: max(1, len(nodes) // examples)]).x)
 
     def digest(self) -> str:
         return self._graph.digest()
