@@ -1,13 +1,16 @@
 """Named components whose typed fields are their configuration."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Generic, TypeVar, get_args
 
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import core_schema
 
 from .errors import InputError, suggest
+from .settings import laid_over
+from .settings import plain_name as plain_name
 
 
 class Component(BaseModel):
@@ -38,6 +41,8 @@ class Component(BaseModel):
         # pydantic would read True as the number 1.
         if isinstance(value, bool) and "bool" not in str(annotation):
             raise SettingError(key, f"{value} is not a valid value.")
+        if isinstance(value, Mapping) and "name" not in value:
+            return cls._of_default(key, value)
         if not isinstance(value, str):
             return value
         options = get_args(annotation)
@@ -45,6 +50,27 @@ class Component(BaseModel):
             return value.lower()
         # TOML has no null.
         return None if value.lower() == "none" and NoneType in options else value
+
+    @classmethod
+    def _of_default(cls, key: str, table: Mapping[str, Any]) -> Any:
+        """A table with no name holds settings of the component that is there by default."""
+        field = cls.model_fields[key]
+        registry = next((m.registry for m in field.metadata if isinstance(m, _MemberOf)), None)
+        if registry is None or field.is_required():
+            return table
+        default = field.get_default(call_default_factory=True)
+        if default is None:
+            return table
+        member = registry.resolve(default)
+        name, known = registry.name_of(member), type(member).model_fields
+        if unknown := [str(setting) for setting in table if setting not in known]:
+            hint = f"{suggest(unknown[0], known)} Or say" if known else "Say"
+            raise SettingError(
+                f"{key}.{unknown[0]}",
+                f"no such setting of {name!r}, the default. {hint} which {registry.kind} you mean.",
+            )
+        given = {setting: getattr(member, setting) for setting in member.model_fields_set}
+        return laid_over({"name": name, **given}, table)
 
     @classmethod
     def _hint(cls, key: str) -> str:
@@ -167,14 +193,17 @@ class Registry(Generic[C]):
         settings = component.model_dump(mode="json", fallback=lambda v: f"<{type(v).__name__}>")
         return {"name": self.name_of(component), **settings}
 
-    def field(self) -> GetPydanticSchema:
+    def field(self) -> "_MemberOf":
         """An `Annotated` marker for a setting that holds a member of this registry."""
-        schema = core_schema.no_info_plain_validator_function(
-            self.resolve,
-            serialization=core_schema.plain_serializer_function_ser_schema(self.describe),
+        return _MemberOf(self)
+
+
+@dataclass(frozen=True)
+class _MemberOf:
+    registry: Registry[Any]
+
+    def __get_pydantic_core_schema__(self, _source: Any, _handler: Any) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            self.registry.resolve,
+            serialization=core_schema.plain_serializer_function_ser_schema(self.registry.describe),
         )
-        return GetPydanticSchema(lambda _source, _handler: schema)
-
-
-def plain_name(name: str) -> str:
-    return name.lower().replace("-", "").replace("_", "")

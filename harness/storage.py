@@ -2,7 +2,10 @@
 
 import json
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +20,101 @@ from .errors import InputError
 FORMAT_VERSION = 1
 HEADER_KEY = "metamonkey"
 PARTIAL_SUFFIX = ".partial"
+START_AGAIN = (
+    "Restore it from a copy, or start this run again: delete its folder, or pass --overwrite."
+)
+
+_WRITE_AGAIN = "Restore it from a copy, or delete it and repeat the command that wrote it."
+_CHECKSUM_FIELD = b'\\"crc32\\":\\"'
+_BLANK = b"00000000"
+
+
+def damaged(path: Path, cause: str, remedy: str = _WRITE_AGAIN) -> InputError:
+    return InputError(f"{path} is damaged: {cause}. {remedy}")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
-    """Leave `path` either as it was or with all of `content`, whenever the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    """Leave `path` either as it was or with all of `content`, even if the power fails."""
+    write_files({path: content.encode() if isinstance(content, str) else content})
+
+
+def write_files(files: Mapping[Path, bytes]) -> None:
+    """Replace each file atomically, in order, and none before all are on the disk."""
+    partials = {p: p.with_name(f".{p.name}.{os.getpid()}{PARTIAL_SUFFIX}") for p in files}
+    folders = {path.parent for path in files}
+
+    def sync(path: Path) -> None:
+        with _blamed_on(path):
+            _sync(partials[path], os.O_RDWR)
+
+    for folder in folders:
+        folder.mkdir(parents=True, exist_ok=True)
     try:
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        partial.replace(path)
+        for path, content in files.items():
+            with _blamed_on(path):
+                partials[path].write_bytes(content)
+        # Side by side, so that the file system can flush many at once.
+        with ThreadPoolExecutor(16) as pool:
+            list((pool.map if len(files) > 1 else map)(sync, files))
+        for path, partial in partials.items():
+            with _blamed_on(path):
+                partial.replace(path)
     except BaseException:
-        partial.unlink(missing_ok=True)
+        for partial in partials.values():
+            partial.unlink(missing_ok=True)
         raise
+    for folder in folders:
+        with suppress(OSError):  # Windows and some network disks cannot sync a folder.
+            _sync(folder, os.O_RDONLY)
+
+
+def append(path: Path, text: str) -> None:
+    """Add `text` to a file, durably. A failure may leave only its start there."""
+    if not path.exists():
+        write_atomically(path, text)
+        return
+    with _blamed_on(path), path.open("ab") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync(path: Path, mode: int) -> None:
+    descriptor = os.open(path, mode)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _blamed_on(path: Path) -> Iterator[None]:
+    """The system names no file when a disk is full."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from None
 
 
 def write_json(path: Path, content: Any) -> None:
     write_atomically(path, json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, keys: Collection[str] = (), remedy: str = _WRITE_AGAIN) -> dict[str, Any]:
+    """A JSON table that has `keys`."""
     try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise InputError(f"{path} cannot be read as JSON: {error}") from None
+        data = path.read_bytes()
+        content = json.loads(data)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        cause = f"it is not JSON ({error})" if data.strip() else "it is empty"
+        raise damaged(path, cause, remedy) from None
+    if not isinstance(content, dict) or not content:
+        raise damaged(path, "it holds no table of values", remedy)
+    if missing := [key for key in keys if key not in content]:
+        raise damaged(path, f"it lacks {missing[0]!r}", remedy)
+    return content
 
 
 def check_format(header: Any, source: object) -> None:
@@ -85,17 +160,35 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
 def save_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
-    write_atomically(path, tensor_bytes(tensors, header_metadata(kind, header)))
+    """With a CRC-32 of every byte, which is taken with its own field as zeros."""
+    data = tensor_bytes(tensors, header_metadata(kind, {"crc32": _BLANK.decode(), **header}))
+    start = data.index(_CHECKSUM_FIELD) + len(_CHECKSUM_FIELD)
+    rest = memoryview(data)[start + len(_BLANK) :]
+    write_atomically(path, b"".join([data[:start], _checksum(data), rest]))
 
 
-def load_tensors(path: Path, kind: str) -> tuple[Params, dict[str, Any]]:
+def load_tensors(
+    path: Path, kind: str, remedy: str = _WRITE_AGAIN
+) -> tuple[Params, dict[str, Any]]:
+    """Older files have no checksum, and are taken as they are."""
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             header = parse_header(file.metadata(), kind, path)
+            checksum = header.pop("crc32", None)
+            if checksum is not None and checksum != _checksum(path.read_bytes()).decode():
+                raise damaged(path, "its checksum does not match", remedy)
             # Cloned, or the tensors would stay mapped onto a file that may be replaced.
             return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, header
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise InputError(f"{path} cannot be read: {error}") from None
+    except safetensors.SafetensorError as error:
+        raise damaged(path, f"it cannot be read ({error})", remedy) from None
+
+
+def _checksum(data: bytes) -> bytes:
+    start = data.find(_CHECKSUM_FIELD) + len(_CHECKSUM_FIELD)
+    rest = memoryview(data)[start + len(_BLANK) :]
+    return b"%08x" % zlib.crc32(rest, zlib.crc32(data[:start] + _BLANK))
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Params:

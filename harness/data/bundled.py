@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from pydantic import PositiveInt
 
+from ..memory import check_memory
 from ..randomness import numpy_stream
 from .dataset import DATASETS, Dataset, ImageData
 from .images import open_image, to_tensor
@@ -51,6 +52,9 @@ class Photos(Dataset):
     size: PositiveInt = 32
 
     def load(self, root: Path) -> ImageData:
+        # Each value is held as a byte a few times over, and as a float.
+        needed = 100 * len(_PHOTOS) * 3 * self.size**2 * 8
+        check_memory(needed, f"dataset.size: photographs {self.size:,} pixels wide", "Lower it.")
         rng = numpy_stream(0, "photos")
         crops = []
         for package, file in _PHOTOS.values():

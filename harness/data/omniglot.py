@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from ..errors import InputError
+from ..memory import check_memory
 from .dataset import DATASETS, Dataset, ImageData
 from .downloads import download_or_explain
 from .folders import class_files, subfolders
@@ -18,6 +19,7 @@ from .images import open_image, to_tensor
 CREDIT = "Omniglot: B. Lake, R. Salakhutdinov and J. Tenenbaum, 2015 (MIT licence)."
 _SOURCE = "https://github.com/brendenlake/omniglot/tree/master/python"
 _PARTS = ("images_background", "images_evaluation")
+_DRAWINGS = 1623 * 20
 
 
 @DATASETS.register("omniglot")
@@ -39,6 +41,9 @@ def read_characters(root: Path, size: int) -> dict[str, Tensor]:
 
     They are read from `root/omniglot-py`, where torchvision downloads them if they are missing.
     """
+    # The drawings are copied as they are joined, and again as they are split.
+    needed = 3 * _DRAWINGS * size**2
+    check_memory(needed, f"dataset.size: drawings {size:,} pixels wide", "Lower it.")
     folders = [root / "omniglot-py" / part for part in _PARTS]
     for folder in folders:
         if not folder.is_dir():

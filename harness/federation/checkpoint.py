@@ -1,75 +1,123 @@
 """What a resume needs, in a folder that is consistent at every moment."""
 
+import re
+import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
+
 from meta import Params
 
+from ..channel.payload import PayloadError, from_bytes
 from ..errors import InputError
-from ..storage import load_tensors, save_tensors, write_atomically
+from ..storage import START_AGAIN, damaged, load_tensors, save_tensors, write_files
 
-_SERVER = "server.safetensors"
-_CLIENTS = "clients"
+_LEDGER = "client_files"
 
 
 def read_server_state(folder: Path) -> tuple[Params, dict[str, Any]]:
-    """Its tensors and header, if a run can go on from them. No file is changed."""
-    if not (folder / _SERVER).exists():
+    """Its tensors and header. Before the first round ends, there are none."""
+    path = folder / "server.safetensors"
+    if not path.exists():
         return {}, {"round": 0}
-    tensors, header = load_tensors(folder / _SERVER, "checkpoint")
-    if header["unsaved"]:
-        raise InputError(
-            f"This run cannot be resumed: its strategy's attribute {header['unsaved'][0]!r} "
-            "could not be stored. Keep a strategy's state in arrays, numbers and containers."
-        )
-    present = {client for client, at in _client_files(folder) if at <= header["round"]}
-    if len(present) < header.get("stateful_clients", 0):
-        raise InputError(f"This run cannot be resumed: files are missing from {folder / _CLIENTS}.")
+    tensors, header = load_tensors(path, "checkpoint", START_AGAIN)
+    if type(header.get("round")) is not int or "unsaved" not in header:
+        raise damaged(path, "its header is incomplete", START_AGAIN)
     return tensors, header
 
 
-def _client_files(folder: Path) -> list[tuple[int, ...]]:
-    """The client and the round of each, in order."""
-    paths = (folder / _CLIENTS).glob("[0-9]*-[0-9]*.safetensors")
-    return sorted(tuple(map(int, path.stem.split("-"))) for path in paths)
-
-
 class Checkpoint:
-    """The state after the last finished round.
+    """The state after the last finished round. Opening it checks every file, and changes none.
 
-    Clients' files carry their round in their names, and count only once `server.safetensors`,
-    which is written last, has reached that round.
+    `server.safetensors` is written last. Its ledger has a row for each client: the round in the
+    name of the client's file, or 0 if it has none, and that file's CRC-32.
+
+    Attributes:
+        notes: Further fields for the header of the next commit.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._server = folder / _SERVER
-        self._clients = folder / _CLIENTS
+        self.server_file = folder / "server.safetensors"
+        self._clients = folder / "clients"
         self.tensors, self.header = read_server_state(folder)
-        self._latest: dict[int, int] = {}
-        for client, server_round in _client_files(folder):
-            if server_round > self.header["round"]:
-                self._path(client, server_round).unlink()
-            else:
-                self._supersede(client, server_round)
+        if unsaved := self.header.get("unsaved"):
+            raise InputError(
+                f"This run cannot be resumed: its strategy's attribute {unsaved[0]!r} "
+                "could not be stored. Keep a strategy's state in arrays, numbers and containers."
+            )
+        self.notes: dict[str, Any] = {}
+        self._ledger = np.zeros((0, 2), dtype=np.uint32)
+        if _LEDGER in self.tensors:
+            self._ledger = self.tensors.pop(_LEDGER).numpy().view(np.uint32)
+            for client in np.flatnonzero(self._ledger[:, 0]):
+                self.client_state(int(client))
+        else:
+            self._enter_unlisted_files()
 
     def client_state(self, client: int) -> bytes | None:
-        if client not in self._latest:
+        path = self._file(client)
+        if path is None:
             return None
-        return self._path(client, self._latest[client]).read_bytes()
+        if not path.exists():
+            raise damaged(path, "it is missing", START_AGAIN)
+        state = path.read_bytes()
+        if zlib.crc32(state) != self._ledger[client, 1]:
+            raise damaged(path, "its checksum does not match", START_AGAIN)
+        return state
 
     def commit(self, tensors: Params, header: dict[str, Any], states: dict[int, bytes]) -> None:
         """Finish the round `header["round"]`, in which `states` changed."""
+        server_round = header["round"]
+        superseded = [path for client in states if (path := self._file(client))]
+        write_files({self._path(client, server_round): state for client, state in states.items()})
         for client, state in states.items():
-            write_atomically(self._path(client, header["round"]), state)
-        stateful = len(self._latest) + sum(client not in self._latest for client in states)
-        save_tensors(self._server, "checkpoint", tensors, header | {"stateful_clients": stateful})
-        for client in states:
-            self._supersede(client, header["round"])
+            self._enter(client, server_round, state)
+        save_tensors(
+            self.server_file,
+            "checkpoint",
+            tensors | {_LEDGER: torch.from_numpy(self._ledger.view(np.int32))},
+            header | self.notes | {"stateful_clients": int(np.count_nonzero(self._ledger[:, 0]))},
+        )
+        for path in superseded:
+            path.unlink()
 
-    def _supersede(self, client: int, server_round: int) -> None:
-        if client in self._latest:
-            self._path(client, self._latest[client]).unlink()
-        self._latest[client] = server_round
+    def remove_leftovers(self) -> None:
+        """Delete the clients' files that an interrupted commit left."""
+        for client, server_round in self._client_files():
+            if (path := self._path(client, server_round)) != self._file(client):
+                path.unlink()
+
+    def _enter_unlisted_files(self) -> None:
+        """An older checkpoint has no ledger, but each client's state has a checksum of its own."""
+        latest = {client: at for client, at in self._client_files() if at <= self.header["round"]}
+        senders = np.flatnonzero(self.tensors.get("messages_sent", ())).tolist()
+        if len(latest) < self.header.get("stateful_clients", len(senders) if latest else 0):
+            client = min(set(senders) - latest.keys(), default="*")
+            raise damaged(self._clients / f"{client}-*.safetensors", "it is missing", START_AGAIN)
+        for client, server_round in latest.items():
+            path = self._path(client, server_round)
+            state = path.read_bytes()
+            try:
+                from_bytes(state)
+            except PayloadError:
+                raise damaged(path, "it is cut short or altered", START_AGAIN) from None
+            self._enter(client, server_round, state)
+
+    def _enter(self, client: int, server_round: int, state: bytes) -> None:
+        if client >= len(self._ledger):
+            self._ledger = np.pad(self._ledger, ((0, client + 1 - len(self._ledger)), (0, 0)))
+        self._ledger[client] = server_round, zlib.crc32(state)
+
+    def _client_files(self) -> list[tuple[int, int]]:
+        """The client and the round of each, in order."""
+        stems = (re.fullmatch(r"(\d+)-(\d+)", p.stem) for p in self._clients.glob("*.safetensors"))
+        return sorted((int(stem[1]), int(stem[2])) for stem in stems if stem)
+
+    def _file(self, client: int) -> Path | None:
+        server_round = self._ledger[client, 0] if client < len(self._ledger) else 0
+        return self._path(client, int(server_round)) if server_round else None
 
     def _path(self, client: int, server_round: int) -> Path:
         return self._clients / f"{client}-{server_round}.safetensors"

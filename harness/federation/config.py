@@ -17,6 +17,9 @@ from ..training.optimizers import OPTIMIZERS
 from .defaults import with_dataset_defaults
 from .strategies import STRATEGIES, FedAvg, StrategySettings
 
+MAX_CLIENTS = MAX_ROUNDS = 10_000_000
+MAX_THREADS = 1024
+
 
 class Capture(Component):
     """Which messages are saved as Observations, and what else their attacker is told.
@@ -97,10 +100,10 @@ class FederationConfig(Channel):
     partition: Annotated[Partition, PARTITIONS.field()] = Field(default_factory=IID)
     model: Annotated[Architecture, MODELS.field()] = Field(default="cnn", validate_default=True)
     strategy: Annotated[StrategySettings, STRATEGIES.field()] = Field(default_factory=FedAvg)
-    clients: PositiveInt = 10
+    clients: Annotated[int, Field(gt=0, le=MAX_CLIENTS)] = 10
     clients_per_round: PositiveInt | None = None
     max_examples: PositiveInt | None = None
-    rounds: PositiveInt = 10
+    rounds: Annotated[int, Field(gt=0, le=MAX_ROUNDS)] = 10
     training: LocalTraining = Field(default_factory=LocalTraining)
     rate_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
     keep_optimizer_state: bool = False
@@ -114,7 +117,7 @@ class FederationConfig(Channel):
     device: str = "cpu"
     engine: Literal["embedded", "ray"] = "embedded"
     ray_address: str | None = None
-    threads: PositiveInt | None = None
+    threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
     plugins: tuple[Path, ...] = ()
 
     def __init__(self, /, **settings: Any) -> None:

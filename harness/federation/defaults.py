@@ -6,7 +6,7 @@ from typing import Any
 
 from ..data.dataset import DATASETS, Dataset, data_root
 from ..errors import InputError
-from ..registry import plain_name
+from ..settings import laid_over
 
 
 def with_dataset_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -31,17 +31,3 @@ def find_dataset(value: Any, data: Any) -> Dataset:
             if type(DATASETS.build(there)) is not type(first):
                 return DATASETS.resolve({**table, "name": there})
     return DATASETS.resolve(value)
-
-
-def laid_over(default: Any, given: Any) -> Any:
-    """Tables merge. Naming another component or optimizer starts afresh, and an object is whole."""
-    if not isinstance(default, Mapping):
-        return given
-    key = next((key for key in ("name", "optimizer") if isinstance(default.get(key), str)), None)
-    if key and isinstance(given, str):
-        given = {key: given}
-    if not isinstance(given, Mapping):
-        return given
-    if key and plain_name(str(given.get(key, default[key]))) != plain_name(default[key]):
-        return given
-    return {**default, **{k: laid_over(default.get(k), v) for k, v in given.items()}}

@@ -99,11 +99,15 @@ def invert(
     attack = AuditSettings(**{key: settings.pop(key) for key in own if key in settings})
     attack.check()
     if source is None or is_config:
-        run = _new_run(settings, attack, options.destination(out, "invert"), overwrite)
+        run, model = _new_run(settings, attack, options.destination(out, "invert"), overwrite)
     else:
-        run = _saved_run(source, settings, attack, out, overwrite)
+        run, model = _saved_run(source, settings, attack, out, overwrite), settings.get("model")
     results = scenarios.audit(
-        run, **dict(attack), model=settings.get("model"), overwrite=overwrite, progress=True
+        run,
+        **dict(attack),
+        model=model if "model" in settings else None,
+        overwrite=overwrite,
+        progress=True,
     )
     print_table(attack_table(results))
     print_report_path(scenarios.write_report(run))
@@ -114,7 +118,8 @@ def invert(
 
 def _new_run(
     settings: Settings, attack: "AuditSettings", folder: Path, overwrite: bool
-) -> "RunFolder":
+) -> tuple["RunFolder", Any]:
+    """The run, and the model that its settings resolve to."""
     from harness.channel.channel import Channel
 
     from ..runs.audit import check_has_channel
@@ -127,11 +132,12 @@ def _new_run(
                 raise InputError(f"{key}: this does not apply to two checkpoints.")
         if attack.naive:
             check_has_channel(Channel())
-        return observe_checkpoints(CheckpointsConfig(**settings), folder, overwrite=overwrite)
+        pair = CheckpointsConfig(**settings)
+        return observe_checkpoints(pair, folder, overwrite=overwrite), pair.model
     config = VictimsConfig(**settings, seed=attack.seed, device=attack.device)
     if attack.naive:
         check_has_channel(config)
-    return observe_victims(config, folder, overwrite=overwrite)
+    return observe_victims(config, folder, overwrite=overwrite), config.model
 
 
 def _saved_run(
@@ -149,4 +155,10 @@ def _saved_run(
         )
     if out:
         raise InputError("--out does not apply: attacks are kept in their run.")
-    return RunFolder(source)
+    run = RunFolder(source)
+    # The report needs these, so damage is refused before the attacks take their time.
+    run.rounds()
+    run.provenance()
+    if not overwrite:
+        run.attacks()
+    return run

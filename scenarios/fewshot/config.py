@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from harness.errors import InputError
-from harness.federation.defaults import laid_over
 from harness.registry import Component, Registry, SettingError
+from harness.settings import laid_over
 
 from .algorithms import ALGORITHMS, MAML, Algorithm
 from .networks import MLP, NETWORKS, Network
@@ -88,7 +88,7 @@ class MamlConfig(Component):
         if not model.has_batch_norm:
             defaults.pop("batch_norm", None)
         chosen = {"dataset": dataset, "model": model, "algorithm": algorithm}
-        return {**defaults, **algorithm.defaults, **given, **chosen}
+        return laid_over(laid_over(defaults, algorithm.defaults), {**given, **chosen})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -113,8 +113,7 @@ class MamlConfig(Component):
 def _resolved(key: str, registry: Registry[Any], value: Any, default: Any) -> Any:
     """A table with no name holds settings of the `default` component."""
     try:
-        usual = default if isinstance(default, Mapping) else {"name": default}
-        return registry.resolve(laid_over(usual, value))
+        return registry.resolve(laid_over(default, value))
     except SettingError as error:
         raise SettingError(".".join(filter(None, [key, error.key])), error.cause) from None
     except InputError as error:

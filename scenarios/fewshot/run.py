@@ -6,15 +6,25 @@ from typing import Any
 
 import torch
 
-from harness.storage import FORMAT_VERSION, tensor_bytes, write_atomically, write_json
+from harness.storage import (
+    FORMAT_VERSION,
+    START_AGAIN,
+    damaged,
+    tensor_bytes,
+    write_atomically,
+    write_json,
+)
 
 from ..runs.folder import RunFolder, check_destination, writing_run
 from ..runs.progress import progress_bar
 from ..runs.provenance import provenance
+from ..runs.rounds import RoundLog, check_recorded, check_vouched_for
 from .baseline import fine_tuning_baseline
 from .config import MamlConfig
 from .experiment import Experiment
 from .training import Training
+
+_CHECKPOINT = "checkpoint/training.safetensors"
 
 
 def meta_train(
@@ -38,6 +48,8 @@ def meta_train(
     check_destination(path, resume=resume, overwrite=overwrite)
     experiment = Experiment(config)
     digest, threads = experiment.tasks.digest(), torch.get_num_threads()
+    training = Training(experiment)
+    recorded: list[dict[str, Any]] = []
     with writing_run(
         path,
         "maml",
@@ -46,27 +58,42 @@ def meta_train(
         resume=resume,
         overwrite=overwrite,
         may_change=("data", "device"),
+        check_resumed=lambda run: recorded.extend(_take_up(run, training)),
     ) as run:
-        training = _train(experiment, run, progress)
+        _train(training, config.iterations, run, recorded, progress)
         write_atomically(path / "model.safetensors", tensor_bytes(training.best))
         experiment.learner.load_state_dict(training.best)
         write_json(path / "results.json", _test(experiment, training.best_row, progress))
     return run
 
 
-def _train(experiment: Experiment, run: RunFolder, progress: bool) -> Training:
-    training, checkpoint = Training(experiment), run.path / "checkpoint" / "training.safetensors"
-    if checkpoint.exists():
-        training.load(checkpoint)
-        run.write_rounds(training.rows)
+def _take_up(run: RunFolder, training: Training) -> list[dict[str, Any]]:
+    """Load the run's checkpoint, and return the rows that it has reached."""
+    checkpoint = run.path / _CHECKPOINT
+    if not checkpoint.exists() and len(run.rounds()) > 1:
+        raise damaged(checkpoint, "it is missing", START_AGAIN)
+    header = training.load(checkpoint) if checkpoint.exists() else {}
+    # An older checkpoint holds every row, and was written before the last of their lines.
+    rows = run.rounds()[: training.validations] if "validations" in header else training.rows
+    check_recorded(run.path, rows, training.validations)
+    check_vouched_for(run.path, rows, checkpoint, header)
+    return rows
+
+
+def _train(
+    training: Training,
+    iterations: int,
+    run: RunFolder,
+    recorded: list[dict[str, Any]],
+    progress: bool,
+) -> None:
+    log = RoundLog(run.path, recorded)
     with progress_bar("Meta-training", progress) as advance:
         for iteration, validated in training.iterate():
             if validated:
-                training.save(checkpoint)
-                run.write_rounds(training.rows)
-            advance(iteration / experiment.config.iterations, _status(training.rows[-1]))
+                training.save(run.path / _CHECKPOINT, log.append(training.rows[-1]))
+            advance(iteration / iterations, _status(training.rows[-1]))
         advance(1, _status(training.rows[-1]))
-    return training
 
 
 def _status(row: dict[str, Any]) -> str:

@@ -13,8 +13,9 @@ from torch import Tensor
 from harness.data.dataset import data_root
 from harness.data.graphs.source import GraphDataset
 from harness.errors import InputError
-from harness.federation.defaults import find_dataset, laid_over
+from harness.federation.defaults import find_dataset
 from harness.registry import Component, Registry
+from harness.settings import laid_over
 from meta import MetaLearner
 
 Split = Literal["train", "validation", "test"]

@@ -9,7 +9,14 @@ import torch
 
 from harness.errors import RunError
 from harness.randomness import borrowed_torch_generator, derive_seed
-from harness.storage import load_tensors, save_tensors, under_prefix, with_prefix
+from harness.storage import (
+    START_AGAIN,
+    damaged,
+    load_tensors,
+    save_tensors,
+    under_prefix,
+    with_prefix,
+)
 from harness.trees import pack, unpack
 from meta import Params
 
@@ -23,7 +30,8 @@ class Training:
     """Meta-trains an experiment's learner.
 
     Attributes:
-        rows: One for each validation, the first before any training.
+        validations: How many there have been, the first before any training.
+        rows: Of the best earlier validation and of the last.
         best: The learner's state at the best of them.
     """
 
@@ -32,6 +40,7 @@ class Training:
         self._config = experiment.config
         self._learner = experiment.learner
         self._optimizer = torch.optim.Adam(self._learner.parameters(), foreach=True)
+        self.validations = 0
         self.rows: list[dict[str, Any]] = []
         self.best: Params = {}
 
@@ -60,18 +69,25 @@ class Training:
 
         return min(self.rows, key=rank)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, notes: dict[str, Any]) -> None:
+        """`notes` are further fields for the header."""
         tensors = with_prefix("learner", self._learner.state_dict())
         tensors |= with_prefix("optimizer", pack(self._optimizer.state_dict()))
         tensors |= with_prefix("best", self.best)
-        save_tensors(path, "maml checkpoint", tensors, {"rows": self.rows})
+        header = {"rows": self.rows, "validations": self.validations, **notes}
+        save_tensors(path, "maml checkpoint", tensors, header)
 
-    def load(self, path: Path) -> None:
-        tensors, header = load_tensors(path, "maml checkpoint")
+    def load(self, path: Path) -> dict[str, Any]:
+        """Returns the header."""
+        tensors, header = load_tensors(path, "maml checkpoint", START_AGAIN)
+        if "rows" not in header:
+            raise damaged(path, "its header is incomplete", START_AGAIN)
         self._learner.load_state_dict(under_prefix("learner", tensors))
         self._optimizer.load_state_dict(unpack(under_prefix("optimizer", tensors)))
         self.best = under_prefix("best", tensors)
         self.rows = header["rows"]
+        self.validations = header.get("validations", len(self.rows))
+        return header
 
     def _step(self, iteration: int) -> float:
         config, experiment = self._config, self._experiment
@@ -94,6 +110,8 @@ class Training:
     def _validate(self, iteration: int, train_loss: float | None) -> None:
         config = self._config
         scores = self._experiment.evaluate("validation", config.validation_tasks, config.steps)
+        self.validations += 1
+        self.rows = [self.best_row] if self.rows else []
         self.rows.append({"round": iteration, "train_loss": train_loss, **scores})
         if self.best_row is self.rows[-1]:
             self.best = {name: x.clone() for name, x in self._learner.state_dict().items()}

@@ -1,5 +1,6 @@
 """Run a federation into a run folder."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -10,8 +11,7 @@ import numpy as np
 import torch
 
 from harness.data.dataset import data_root
-from harness.errors import InputError
-from harness.federation.checkpoint import Checkpoint, read_server_state
+from harness.federation.checkpoint import Checkpoint
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
 from harness.federation.ray_engine import import_ray
@@ -19,13 +19,15 @@ from harness.federation.server import Server
 from harness.federation.simulation import simulate
 from harness.observation import Observation
 from harness.registry import SettingError
-from harness.storage import save_tensors, tensor_bytes, write_atomically
+from harness.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
 from meta import Params
 
 from .captures import save_capture
 from .folder import RunFolder, check_destination, writing_run
 from .progress import Advance, progress_bar
 from .provenance import provenance
+from .rounds import RoundLog, check_recorded, check_vouched_for
+from .sizes import check_updates
 
 
 def federate(
@@ -60,16 +62,17 @@ def serving(
     """A server that writes to `out`, for any engine to run. All checks come before any write."""
     check_destination(out, resume=resume, overwrite=overwrite)
     resumed = RunFolder(out) if resume and (out / "config.json").exists() else None
-    if resumed is not None and resumed.kind == "federation":
-        _check_can_continue(resumed, config.rounds)
     config = _resolved(config, resumed)
     if config.engine == "ray":
         import_ray(local=config.ray_address is None)
     federation = Federation(config)
     config.strategy.build(federation.clients_per_round)
+    check_updates(federation.clients_per_round, federation.new_model(), "clients_per_round")
     facts = provenance(
         federation.device, data_sha256=federation.data.digest(), code=config.source_files()
     )
+    # Opened once and under the lock, since opening reads every file.
+    checkpoint = functools.cache(lambda: Checkpoint(out / "checkpoint"))
     with (
         writing_run(
             out,
@@ -79,24 +82,24 @@ def serving(
             resume=resume,
             overwrite=overwrite,
             may_change=("rounds", "engine", "ray_address", "data"),
+            check_resumed=lambda run: _check_can_continue(run, checkpoint(), config.rounds),
         ) as run,
         progress_bar("Training", progress) as advance,
     ):
         _save_partition(run, federation)
-        checkpoint = Checkpoint(out / "checkpoint")
-        yield Server(federation, checkpoint, _Recorder(run, federation, advance))
+        checkpoint().remove_leftovers()
+        yield Server(federation, checkpoint(), _Recorder(run, federation, checkpoint(), advance))
 
 
-def _check_can_continue(run: RunFolder, rounds: int) -> None:
-    reached = read_server_state(run.path / "checkpoint")[1]["round"]
-    recorded = len(run.rounds())
-    if recorded < reached:
-        raise InputError(
-            f"{run.path} cannot be resumed: rounds.jsonl has {recorded} of its {reached} rounds."
-        )
+def _check_can_continue(run: RunFolder, checkpoint: Checkpoint, rounds: int) -> None:
+    reached, rows = checkpoint.header["round"], run.rounds()
+    if not reached and (len(rows) > 1 or (run.path / "model.safetensors").exists()):
+        raise damaged(checkpoint.server_file, "it is missing", START_AGAIN)
+    check_recorded(run.path, rows, reached)
+    check_vouched_for(run.path, rows[:reached], checkpoint.server_file, checkpoint.header)
     # A last round is always measured, so one that has already run cannot become the last.
-    if rounds <= recorded and rounds < run.settings["rounds"]:
-        raise SettingError("rounds", f"this run has already had {recorded}.")
+    if rounds <= reached and rounds < run.settings["rounds"]:
+        raise SettingError("rounds", f"this run has already had {reached}.")
 
 
 def _resolved(config: FederationConfig, resumed: RunFolder | None) -> FederationConfig:
@@ -117,19 +120,21 @@ def _save_partition(run: RunFolder, federation: Federation) -> None:
 
 
 class _Recorder:
-    def __init__(self, run: RunFolder, federation: Federation, advance: Advance) -> None:
+    def __init__(
+        self, run: RunFolder, federation: Federation, checkpoint: Checkpoint, advance: Advance
+    ) -> None:
         self._run = run
         self._federation = federation
         self._advance = advance
-        self._rows = run.rounds()
+        self._checkpoint = checkpoint
+        self._log = RoundLog(run.path, run.rounds()[: checkpoint.header["round"]])
         self._status = ""
         self._partition = federation.data.partition_facts(federation.shards)
 
     def record_round(self, row: dict[str, Any]) -> None:
         # When a finished run is extended, its model is no longer the final one.
         (self._run.path / "model.safetensors").unlink(missing_ok=True)
-        self._rows[row["round"] - 1 :] = [row | self._partition]
-        self._run.write_rounds(self._rows)
+        self._checkpoint.notes = self._log.append(row | self._partition)
         if row["accuracy"] is not None:
             self._status = f"accuracy {row['accuracy']:.1%}"
         self._advance(row["round"] / self._federation.config.rounds, self._status)

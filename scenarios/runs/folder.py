@@ -1,9 +1,7 @@
 """A run's folder: JSON and safetensors only, one writer at a time, every write atomic."""
 
-import json
-import shutil
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,21 +9,38 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from harness.errors import InputError
+from harness.federation.checkpoint import read_server_state
 from harness.storage import (
     FORMAT_VERSION,
     PARTIAL_SUFFIX,
+    START_AGAIN,
     check_format,
+    damaged,
     read_json,
     write_atomically,
     write_json,
 )
 
+from .ownership import looks_like_a_run, looks_like_a_study, remove_partial_files, remove_run
+from .rounds import ROUNDS, as_lines, check_recorded, read_rounds
+
 _LOCK = ".lock"
-_RESULTS = (
-    # First, or a kill while overwriting could leave it to be resumed without its clients' state.
-    "checkpoint/server.safetensors",
-    *("checkpoint", "rounds.jsonl", "model.safetensors", "partition.safetensors", "results.json"),
-    *("observations", "truth", "attacks", "report.html", "provenance.json"),
+_SETTINGS_OF = {
+    "federation": (
+        *("dataset", "partition", "model", "strategy", "compressor"),
+        *("clients", "rounds", "batch_norm"),
+    ),
+    "maml": ("dataset", "model", "algorithm", "iterations", "ways", "shots", "steps"),
+    "study": ("title",),
+    "inversion": (),
+}
+_ROUND_KEYS_OF = {
+    "federation": ("accuracy", "loss", "bytes_up", "epsilon", "clients", "failures"),
+    "maml": ("loss",),
+}
+_RESULT_KEYS = (
+    *("format_version", "observation", "folder", "settings", "method", "seconds", "mismatch"),
+    *("details", "bytes", "threat_model", "scores"),
 )
 
 
@@ -43,27 +58,44 @@ class RunFolder:
         config = self.path / "config.json"
         if not config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.json.")
-        stored = read_json(config)
+        if not looks_like_a_run(self.path):
+            remedy, keys = "The folder may be another program's. Choose another.", []
+        elif looks_like_a_study(self.path):
+            remedy, keys = "Delete it, and run the study again: its runs are kept.", []
+        else:
+            remedy, keys = START_AGAIN, ["format_version"]
+        stored = read_json(config, keys, remedy)
         check_format(stored, config)
-        self.kind: str = stored.get("kind", "")
+        self.kind: str = str(stored.get("kind"))
+        if self.kind not in _SETTINGS_OF:
+            raise damaged(config, "it names no known kind of run", remedy)
+        if missing := [key for key in _SETTINGS_OF[self.kind] if key not in stored]:
+            raise damaged(config, f"it lacks {missing[0]!r}", remedy)
         self.settings = {k: v for k, v in stored.items() if k not in ("format_version", "kind")}
 
     def provenance(self) -> dict[str, Any]:
         path = self.path / "provenance.json"
-        return read_json(path) if path.exists() else {}
+        remedy = (
+            "Restore it from a copy, or delete it. Without it, a resume cannot tell whether the "
+            "data and the code are still the same."
+        )
+        return read_json(path, ["versions"], remedy) if path.exists() else {}
 
     def rounds(self) -> list[dict[str, Any]]:
-        """The lines of `rounds.jsonl`."""
-        path = self.path / "rounds.jsonl"
-        lines = path.read_text(encoding="utf-8-sig").splitlines() if path.exists() else []
-        try:
-            return [json.loads(line) for line in lines if line.strip()]
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from None
+        """The lines of `rounds.jsonl`, but for a last one that an interruption tore."""
+        is_finished = (self.path / "model.safetensors").exists()
+        rows = read_rounds(self.path, _ROUND_KEYS_OF.get(self.kind, ()))
+        last = rows[-1]["round"] if rows else 0
+        if self.kind == "federation":
+            check_recorded(self.path, rows, last)
+            if is_finished and last < self.settings["rounds"]:
+                check_recorded(self.path, rows, self._rounds_of_model())
+        if self.kind == "maml" and is_finished and last < self.settings["iterations"]:
+            raise damaged(self.path / ROUNDS, "its last lines are missing", START_AGAIN)
+        return rows
 
     def write_rounds(self, rows: list[dict[str, Any]]) -> None:
-        lines = (json.dumps(row, allow_nan=False) + "\n" for row in rows)
-        write_atomically(self.path / "rounds.jsonl", "".join(lines))
+        write_atomically(self.path / ROUNDS, as_lines(rows))
 
     def observations(self) -> list[Path]:
         """The files for `Observation.load`."""
@@ -71,7 +103,17 @@ class RunFolder:
 
     def attacks(self) -> list[Path]:
         """The folder of each finished attack."""
-        return sorted(path.parent for path in (self.path / "attacks").glob("*/result.json"))
+        records = sorted((self.path / "attacks").glob("*/result.json"))
+        for record in records:
+            read_json(record, _RESULT_KEYS, "Delete it, and run that attack again.")
+        return sorted(record.parent for record in records)
+
+    def _rounds_of_model(self) -> int:
+        """Fewer than the settings say, if the run was extended and has not got further yet."""
+        with suppress(InputError):
+            if reached := read_server_state(self.path / "checkpoint")[1]["round"]:
+                return int(reached)
+        return int(self.settings["rounds"])
 
 
 @contextmanager
@@ -94,15 +136,32 @@ def check_destination(path: Path, *, resume: bool = False, overwrite: bool = Fal
         raise InputError("Choose one of --resume and --overwrite.")
     if path.exists() and not path.is_dir():
         raise InputError(f"{path} is a file. The run needs a folder.")
-    if (path / "config.json").exists():
+    config = path / "config.json"
+    others = {p for p in path.glob("*") if p.name != _LOCK and p.suffix != PARTIAL_SUFFIX}
+    if overwrite and others == {config} and not config.stat().st_size:
+        return
+    if overwrite and looks_like_a_run(path):
+        _check_not_newer(config)
+    elif config.exists():
         RunFolder(path)
         if not (resume or overwrite):
             raise InputError(
                 f"{path} already holds a run. Choose another folder, or pass --resume to "
                 "continue it or --overwrite to replace it."
             )
-    elif any(p.name != _LOCK and p.suffix != PARTIAL_SUFFIX for p in path.glob("*")):
+    elif others and not looks_like_a_run(path):
         raise InputError(f"{path} is not empty, and holds no run. Choose another folder.")
+    elif others and not (resume and looks_like_a_study(path)):
+        raise damaged(config, "it is missing", START_AGAIN)
+
+
+def _check_not_newer(config: Path) -> None:
+    try:
+        stored = read_json(config, ["format_version"])
+    except InputError:
+        return
+    if type(stored["format_version"]) is int and stored["format_version"] > FORMAT_VERSION:
+        check_format(stored, config)
 
 
 @contextmanager
@@ -115,10 +174,12 @@ def writing_run(
     resume: bool = False,
     overwrite: bool = False,
     may_change: Collection[str] = (),
+    check_resumed: Callable[[RunFolder], object] = lambda run: None,
 ) -> Iterator[RunFolder]:
     """Start a run in `path`, or continue the one there, and hold its lock.
 
     A resumed run must have the same settings, but for those in `may_change`, and the same data.
+    `check_resumed` may refuse it too, before any file changes.
     """
     check_destination(path, resume=resume, overwrite=overwrite)
     path.mkdir(parents=True, exist_ok=True)
@@ -127,12 +188,13 @@ def writing_run(
         check_destination(path, resume=resume, overwrite=overwrite)
         if resume and (path / "config.json").exists():
             _check_same_run(RunFolder(path), kind, settings, provenance, may_change)
-        for leftover in list(path.rglob(f".*{PARTIAL_SUFFIX}")):
-            leftover.unlink()
-        for name in _RESULTS if overwrite else ():
-            if (path / name).is_dir():
-                shutil.rmtree(path / name)
-            (path / name).unlink(missing_ok=True)
+            check_resumed(RunFolder(path))
+        remove_partial_files(path)
+        if overwrite:
+            kinds = {kind}
+            with suppress(InputError):
+                kinds.add(RunFolder(path).kind)
+            remove_run(path, kinds)
         config = {"format_version": FORMAT_VERSION, "kind": kind, **settings}
         write_json(path / "config.json", config)
         run = RunFolder(path)

@@ -1,6 +1,5 @@
 """A run folder around one message that was made elsewhere."""
 
-import copy
 import dataclasses
 from os import PathLike
 from pathlib import Path
@@ -12,6 +11,7 @@ from pydantic import Field, PositiveInt
 from harness.errors import InputError
 from harness.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture
+from harness.models.copying import copy_model
 from harness.models.weights import load_weights
 from harness.observation import Observation
 from harness.registry import Component
@@ -23,6 +23,7 @@ from .captures import load_observation, save_capture
 from .folder import RunFolder, check_destination, writing_run
 from .own_model import Labels, Mean, Shape, Std, build_model, logits_of
 from .provenance import provenance
+from .sizes import check_images
 
 
 def import_observation(
@@ -70,12 +71,13 @@ def observe_checkpoints(
 ) -> RunFolder:
     """Write the Observation of two checkpoints into a new run folder. It has no truth."""
     check_destination(Path(out), overwrite=overwrite)
+    check_images(config.examples, config.shape)
     inputs = ImageInput(config.shape, config.examples, config.mean, config.std)
     model, blueprint = build_model(config.model, inputs, config.weights, classes=10)
     classes = logits_of(model, inputs, torch.zeros(1, *inputs.shape)).shape[1]
     for label in (label for label in config.labels or () if not 0 <= label < classes):
         raise InputError(f"labels: one is {label}, and the model has {classes} classes.")
-    after = copy.deepcopy(model)
+    after = copy_model(model)
     load_weights(after, config.after)
     moved = {
         name

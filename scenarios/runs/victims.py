@@ -1,10 +1,11 @@
 """Make single clients' updates from data at hand, with no federation around them."""
 
-import copy
 import dataclasses
+from collections.abc import Mapping
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
@@ -17,11 +18,14 @@ from harness.data.graphs.partitions import Neighbourhood
 from harness.data.graphs.source import GraphDataset
 from harness.devices import usable_device
 from harness.errors import InputError
+from harness.federation.defaults import find_dataset
 from harness.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture, Blueprint
+from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed, numpy_stream, torch_stream
 from harness.registry import SettingError
+from harness.settings import laid_over
 from harness.storage import with_prefix
 from harness.training.examples import IGNORED, Examples, ImageExamples
 from harness.training.local import LocalTraining
@@ -32,6 +36,10 @@ from .folder import RunFolder, check_destination, writing_run
 from .own_images import read_own_images
 from .own_model import Labels, Mean, Shape, Std, build_model, logits_of
 from .provenance import provenance
+from .sizes import check_images, check_updates
+
+_GRAPH_EXAMPLES = 10
+_GRAPH_DEFAULTS = {"model": "gat", "examples": _GRAPH_EXAMPLES, "training": {"batch_size": None}}
 
 
 class VictimsConfig(Channel):
@@ -68,6 +76,17 @@ class VictimsConfig(Channel):
     data: Path | None = None
     device: str = "cpu"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping) or given.get("images"):
+            return given
+        given = {**given, "dataset": laid_over("photos", given.get("dataset") or {})}
+        with suppress(InputError):  # The field's own validator raises it again, under its key.
+            given["dataset"] = find_dataset(given["dataset"], given.get("data"))
+        is_graph = isinstance(given["dataset"], GraphDataset)
+        return laid_over(_GRAPH_DEFAULTS, given) if is_graph else given
+
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
         if self.error_feedback:
@@ -76,6 +95,10 @@ class VictimsConfig(Channel):
             if getattr(self, key) is not None:
                 cause = "does not go with images" if self.images else "applies only to images"
                 raise SettingError(key, f"this {cause}, the folder of your own.")
+        if self.images is None and self.dataset is None:
+            raise SettingError("dataset", "give a dataset, or images.")
+        if isinstance(self.dataset, GraphDataset) and (self.mean or self.std):
+            raise SettingError("mean" if self.mean else "std", "this applies only to images.")
         return self
 
 
@@ -99,13 +122,10 @@ def observe_victims(
     """Write each victim's Observation and truth into a new run folder."""
     check_destination(Path(out), overwrite=overwrite)
     device = usable_device(config.device)
-    if config.images is None and config.dataset is None:
-        config = config.model_copy(update={"dataset": DATASETS.build("photos")})
-    if isinstance(config.dataset, GraphDataset):
-        config = _suited_to_graphs(config)
     scene = _from_images(config, config.images) if config.images else _from_dataset(config)
     model = scene.model.to(device).train(config.mode == "train")
     config.training.check(model)
+    check_updates(config.victims, model, "victims")
     # All are made before the first write, so that a refusal leaves no folder behind.
     batches = [batch.to(device) for batch in scene.batches]
     observations = [_observe(config, model, batch, at) for at, batch in enumerate(batches)]
@@ -128,7 +148,7 @@ def observe_victims(
 def _observe(
     config: VictimsConfig, model: nn.Module, examples: Examples, victim: int
 ) -> Observation:
-    trained = copy.deepcopy(model)
+    trained = copy_model(model)
     seed, device = derive_seed(config.seed, "dropout", victim), next(model.parameters()).device
     with borrowed_torch_generator(seed, device):
         config.training.run(trained, examples, secret=torch_stream(config.seed, "training", victim))
@@ -153,9 +173,11 @@ def _from_dataset(config: VictimsConfig) -> _Scene:
     needed = config.victims * config.examples
     if needed > len(data.test):
         raise InputError(
-            f"victims: they need {needed} test images, and there are {len(data.test)}."
+            f"victims: they need {needed} test images, and there are {len(data.test)}. "
+            "Lower --victims or --examples."
         )
     usual = data.inputs
+    check_images(config.examples, usual.shape)
     inputs = ImageInput(usual.shape, 1, config.mean or usual.mean, config.std or usual.std)
     order = torch.randperm(len(data.test), generator=torch_stream(config.seed, "victims"))
     examples = dataclasses.replace(data.test.subset(order[:needed]), inputs=inputs)
@@ -169,18 +191,13 @@ def _from_dataset(config: VictimsConfig) -> _Scene:
     )
 
 
-def _suited_to_graphs(config: VictimsConfig) -> VictimsConfig:
-    for key in {"mean", "std"} & config.model_fields_set:
-        raise SettingError(key, "this applies only to images.")
-    defaults = {"model": MODELS.build("gat"), "examples": 10}
-    settings = {key: value for key, value in defaults.items() if key not in config.model_fields_set}
-    if "batch_size" not in config.training.model_fields_set:
-        settings["training"] = config.training.model_copy(update={"batch_size": None})
-    return config.model_copy(update=settings)
-
-
 def _from_graph(config: VictimsConfig, data: GraphData) -> _Scene:
     labelled = dataclasses.replace(data, train=data.labels != IGNORED)
+    centres, nodes = int(labelled.train.sum()), len(data.labels)
+    if config.victims > centres:
+        raise SettingError("victims", f"each needs a labelled node, and there are {centres:,}.")
+    if config.examples > max(nodes, _GRAPH_EXAMPLES):
+        raise SettingError("examples", f"the graph has only {nodes:,} nodes.")
     rng = numpy_stream(config.seed, "victims")
     samples = Neighbourhood(nodes=config.examples).split(labelled, config.victims, rng)
     batches: list[Examples] = [labelled.shard(torch.from_numpy(nodes)) for nodes in samples]
@@ -198,7 +215,10 @@ def _cut(config: VictimsConfig, examples: ImageExamples) -> list[Examples]:
 
 def _from_images(config: VictimsConfig, path: Path) -> _Scene:
     needed, generator = config.victims * config.examples, torch_stream(config.seed, "victims")
+    if config.shape:
+        check_images(config.examples, config.shape)
     own = read_own_images(path.expanduser(), needed, config.shape, config.class_names, generator)
+    check_images(config.examples, tuple(own.victims.shape[1:]))
     labels = own.labels
     if config.labels is not None:
         if labels is not None:

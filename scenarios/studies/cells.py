@@ -14,7 +14,8 @@ from harness.federation.config import FederationConfig
 from harness.federation.strategies import STRATEGIES
 from harness.models.architecture import MODELS
 from harness.models.custom import FileModel
-from harness.registry import Component, Registry, SettingError, plain_name
+from harness.registry import Component, Registry, SettingError
+from harness.settings import laid_over, plain_name
 from harness.training.optimizers import OptimizerConfig
 from harness.training.rules import DPSGD, RULES
 
@@ -87,7 +88,7 @@ def _base(study: StudyConfig) -> Settings:
         if getattr(study.grid, axis) and _KEYS.get(axis, axis) in table:
             raise SettingError(f"grid.{axis}", "[federation] sets this too. Keep one of them.")
     # One thread, so that the number of jobs does not change the weights.
-    return {"threads": 1, "personalisation": {}} | base
+    return laid_over({"threads": 1, "personalisation": {}}, base)
 
 
 def _stripped(base: Settings) -> Settings:
@@ -117,7 +118,7 @@ def _cell(base: Settings, entries: tuple[Any, ...]) -> Cell:
             _apply(settings, axis, entry)
     with _blamed_on_the_file(entries):
         config = FederationConfig(**settings | {"capture": {}})
-        capture = {"rounds": sorted({1, config.rounds}), **settings.get("capture", {})}
+        capture = laid_over({"rounds": sorted({1, config.rounds})}, settings.get("capture", {}))
         if "clients" not in capture:
             capture.setdefault("count", min(2, config.clients_per_round or config.clients))
         settings["capture"] = capture

@@ -12,7 +12,7 @@ from typing import Any
 from joblib.externals import loky
 
 from harness.federation.ray_engine import ray_session, resources_of
-from harness.storage import write_atomically
+from harness.storage import write_files
 
 from .jobs import Job, Outcome
 
@@ -112,5 +112,5 @@ def _read_files(folder: Path) -> Files:
 
 
 def _write_files(folder: Path, files: Files) -> None:
-    for name in sorted(files, key=lambda name: _WRITE_ORDER.get(Path(name).name, 0)):
-        write_atomically(folder / name, files[name])
+    names = sorted(files, key=lambda name: _WRITE_ORDER.get(Path(name).name, 0))
+    write_files({folder / name: files[name] for name in names})

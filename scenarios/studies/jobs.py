@@ -59,12 +59,15 @@ class Job:
         config = FederationConfig(**self.settings)
         if not (folder / "model.safetensors").exists():
             federate(config, folder, resume=True)
+        run = RunFolder(folder)
+        rounds = run.rounds()
+        run.attacks()  # Refuses a damaged record by name.
         with torch_threads(config.threads):
             model = config.model if config.model.runs_user_code else None
-            attacks = audit(folder, model=model, device=config.device, **self.attack)
+            attacks = audit(run, model=model, device=config.device, **self.attack)
         if any(result["details"].get("interrupted") for result in attacks):
             raise KeyboardInterrupt
-        return Outcome(RunFolder(folder).rounds(), attacks)
+        return Outcome(rounds, attacks)
 
 
 @functools.cache

@@ -24,10 +24,12 @@ from harness.observation import Observation
 from harness.plugins import defining_files, explain_failure, load_files, with_imported_siblings
 from harness.randomness import borrowed_torch_generator
 from harness.registry import Registry, SettingError
+from harness.settings import laid_over
 from harness.training.rules import RULES
 
 from ..runs.audit import AuditSettings
 from ..runs.provenance import code_hashes
+from ..runs.sizes import check_updates
 from .cells import Cell, expand
 from .config import StudyConfig
 from .jobs import Job
@@ -50,7 +52,7 @@ def plan(study: StudyConfig) -> Plan:
     plugins = load_files(study.plugins)
     sources = {f: f.read_bytes() for file in plugins for f in with_imported_siblings(file)}
     check_unchanged(sources)
-    attack: dict[str, Any] = {"seconds": _SECONDS} | study.attack
+    attack: dict[str, Any] = laid_over({"seconds": _SECONDS}, study.attack)
     for key in attack.keys() & (AuditSettings.model_fields.keys() - _ATTACK_KEYS):
         raise SettingError(f"attack.{key}", f"a study takes only {', '.join(_ATTACK_KEYS)}.")
     try:
@@ -148,6 +150,7 @@ class _Datasets:
 def _training_key(federation: Federation, digest: str) -> str:
     """No attack setting is part of it, so a new attack needs no new training."""
     config, model = federation.config, federation.new_model()
+    check_updates(federation.clients_per_round, model, "clients_per_round")
     check_unchanged(config.source_files())
     strategy, _ = save_strategy(config.strategy.build(federation.clients_per_round))
     facts = {

@@ -16,6 +16,7 @@ from ..reports.study_section import remove_figures
 from ..runs.folder import check_destination, writing_run
 from ..runs.progress import progress_bar
 from ..runs.provenance import provenance
+from ..runs.sizes import check_processes
 from ..runs.toml import read_config
 from .config import StudyConfig
 from .executors import run_here, run_in_processes, run_on_ray
@@ -51,6 +52,8 @@ def study(
     check_destination(folder, resume=True)
     planned = plan(config)
     work = [job for own in planned.jobs.values() for job in own]
+    if jobs and jobs > 1 and not ray_address:
+        check_processes(min(jobs, len(work)))
     settings = config.model_dump(mode="json", fallback=lambda value: f"<{type(value).__name__}>")
     settings["attack"] = planned.attack.of_attack(naive=False)
     facts = provenance(torch.device("cpu"))

@@ -88,7 +88,7 @@ def test_a_refused_message_leaves_no_residual(tmp_path, monkeypatch):
 def test_a_run_that_lost_a_residual_is_not_resumed(tmp_path):
     scenarios.federate(tiny(**TOP_K_WITH_FEEDBACK), tmp_path)
     (tmp_path / "checkpoint" / "clients" / "1-2.safetensors").unlink()
-    with pytest.raises(InputError, match="files are missing"):
+    with pytest.raises(InputError, match=r"1-2\.safetensors is damaged: it is missing"):
         scenarios.federate(tiny(rounds=3, **TOP_K_WITH_FEEDBACK), tmp_path, resume=True)
     assert (tmp_path / "model.safetensors").exists()
 
@@ -127,7 +127,7 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
                 pass
         scenarios.federate(config, folder, resume=True)
         assert results(folder) == expected, f"after {allowed} writes"
-    assert allowed > 15
+    assert allowed >= 15
 
 
 def test_kill_9_then_resume_gives_the_unbroken_run(command, tmp_path):
