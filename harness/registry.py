@@ -62,15 +62,8 @@ class Component(BaseModel):
         if default is None:
             return table
         member = registry.resolve(default)
-        name, known = registry.name_of(member), type(member).model_fields
-        if unknown := [str(setting) for setting in table if setting not in known]:
-            hint = f"{suggest(unknown[0], known)} Or say" if known else "Say"
-            raise SettingError(
-                f"{key}.{unknown[0]}",
-                f"no such setting of {name!r}, the default. {hint} which {registry.kind} you mean.",
-            )
         given = {setting: getattr(member, setting) for setting in member.model_fields_set}
-        return laid_over({"name": name, **given}, table)
+        return laid_over({"name": registry.name_of(member), **given}, table)
 
     @classmethod
     def _hint(cls, key: str) -> str:
@@ -166,7 +159,14 @@ class Registry(Generic[C]):
     def build(self, name: Any, /, **options: Any) -> C:
         """The component called `name`, with `options` as its settings."""
         if isinstance(name, str) and name in self:
-            return self[name](**options)
+            try:
+                return self[name](**options)
+            except SettingError as error:
+                if error.key not in options or error.key in self[name].model_fields:
+                    raise
+                # A user who gave no name may have another in mind.
+                whose = f"The {self.kind} here is {self.spelling(name)!r}."
+                raise SettingError(error.key, f"{error.cause} {whose}") from None
         found = self._otherwise(name) if self._otherwise else None
         if found is not None:
             return type(found)(**(dict(found) | options)) if options else found

@@ -58,13 +58,12 @@ class RunFolder:
         config = self.path / "config.json"
         if not config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.json.")
-        if not looks_like_a_run(self.path):
-            remedy, keys = "The folder may be another program's. Choose another.", []
+        remedy, is_ours = START_AGAIN, looks_like_a_run(self.path)
+        if not is_ours:
+            remedy = "The folder may be another program's. Choose another."
         elif looks_like_a_study(self.path):
-            remedy, keys = "Delete it, and run the study again: its runs are kept.", []
-        else:
-            remedy, keys = START_AGAIN, ["format_version"]
-        stored = read_json(config, keys, remedy)
+            remedy = "Delete it, and run the study again: its runs are kept."
+        stored = read_json(config, ["format_version"] if is_ours else [], remedy)
         check_format(stored, config)
         self.kind: str = str(stored.get("kind"))
         if self.kind not in _SETTINGS_OF:

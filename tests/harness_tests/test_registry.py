@@ -26,7 +26,7 @@ def test_names_take_any_case_and_a_duplicate_is_refused():
         ({"learning_rate": 3}, "Did you mean 'training.optimizer.learning_rate'"),
         ({"compressor": {"name": "topk", "ratio": 2}}, "compressor.ratio: must be less than"),
         ({"compressor": {"name": "dense", "ratio": 0.1}}, "compressor.ratio: no such setting"),
-        ({"compressor": {"ratio": 0.1}}, "compressor.ratio: .*'dense', the default. Say which"),
+        ({"compressor": {"ratio": 0.1}}, "compressor.ratio: .*The compressor here is 'dense'"),
         ({"clients": True}, "clients: True is not"),
         ({"clients": 3, "clients_per_round": 4}, "clients_per_round: there are only 3"),
         ({"rounds": 2, "capture": {"rounds": [3]}}, "capture.rounds: the run has only 2"),

@@ -61,7 +61,7 @@ def test_a_study_sets_the_default_model(text, overrides, labels, tmp_path):
 
 
 def test_a_setting_that_the_default_lacks_names_the_default():
-    with pytest.raises(InputError, match=r"partition\.alpha: no such setting of 'iid'"):
+    with pytest.raises(InputError, match=r"partition\.alpha: no such setting.*here is 'iid'"):
         FederationConfig(partition={"alpha": 0.1})
 
 
