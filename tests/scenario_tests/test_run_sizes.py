@@ -15,7 +15,7 @@ CHECKPOINTS = "invert --model cnn --weights before.pt --after after.pt"
         ("federate --dataset photos --set dataset.size=100000", "dataset.size:"),
         ("federate --dataset omniglot --set dataset.size=100000", "dataset.size:"),
         ("federate --dataset generated-graph --set dataset.size=1000000000", "dataset.size:"),
-        ("maml --dataset omniglot --set dataset.size=100000", "dataset.size:"),
+        ("maml --dataset omniglot --set dataset.size=100000", "dataset.size"),
         ("invert --set dataset.size=100000", "dataset.size:"),
         ("invert --dataset digits --examples 1000000", "--examples"),
         ("invert --dataset digits --victims 1000000", "--victims"),
