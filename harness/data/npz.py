@@ -1,17 +1,13 @@
 """Images and labels in a NumPy `.npz` file."""
 
-import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..errors import InputError, suggest
+from ..errors import InputError
+from .archives import Archive, open_archive
 from .arrays import ArrayDataset, class_name
 from .dataset import DATASETS, SPLIT_NAMES, ImageData
-from .images import MAX_SET_BYTES
 from .paths import DataPath, locate
 
 _IMAGES = ("x", "images", "image", "imgs", "data", "inputs", "arr0")
@@ -37,71 +33,40 @@ class NumpyFile(ArrayDataset):
         return cls(path=value) if is_file else None
 
     def load(self, root: Path) -> ImageData:
-        path = locate(self.path, root)
-        try:
-            arrays, names = self._read(path)
-            return self._assemble(list(zip(arrays[::2], arrays[1::2], strict=True)), names)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-
-    def _read(self, path: Path) -> tuple[list[np.ndarray], list[str] | None]:
-        try:
-            archive = zipfile.ZipFile(path)
-        except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
-            raise InputError(f"It cannot be read as an .npz file: {error}.") from None
-        with archive:
-            if sum(entry.file_size for entry in archive.infolist()) > MAX_SET_BYTES:
-                raise InputError(f"It unpacks to more than {MAX_SET_BYTES // 2**30} GiB.")
-            keys = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-            for key in self.arrays or ():
-                if key not in keys:
-                    raise InputError(f"It has no array {key!r}. {suggest(key, keys)}")
-            arrays = [_array(archive, key) for key in self.arrays or _usual_keys(keys)]
-            listed = [key for key in keys if _plain(key) in _CLASS_NAMES]
-            names = _array(archive, listed[0]).ravel() if listed else None
-        if names is None or names.dtype.kind not in "SU":
-            return arrays, None
-        return arrays, [class_name(name) for name in names.tolist()]
+        with open_archive(locate(self.path, root)) as archive:
+            arrays = archive.read(*(self.arrays or _usual_names(archive)))
+            parts = list(zip(arrays[::2], arrays[1::2], strict=True))
+            return self._assemble(parts, _class_names(archive))
 
 
-def _array(archive: zipfile.ZipFile, key: str) -> np.ndarray:
-    try:
-        with archive.open(f"{key}.npy") as file:
-            return np.lib.format.read_array(file, allow_pickle=False)
-    except Exception as error:  # A damaged archive fails in almost any way.
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"The array {key!r} holds Python objects, and reading those could run code. Save "
-                "images of one size as numbers, and names with .astype(str)."
-            ) from None
-        raise InputError(f"The array {key!r} cannot be read: {error}.") from None
+def _class_names(archive: Archive) -> list[str] | None:
+    listed = archive.read(*archive.named(_CLASS_NAMES)[:1])
+    if not listed or listed[0].dtype.kind not in "SU":
+        return None
+    return [class_name(name) for name in listed[0].ravel().tolist()]
 
 
-def _usual_keys(keys: Sequence[str]) -> list[str]:
+def _usual_names(archive: Archive) -> list[str]:
     """The names of the training images and labels, then those of any test ones."""
-    pairs = {split: _pair(keys, words) for split, words in SPLIT_NAMES.items()}
-    train = pairs["train"] or _pair(keys, [""])
+    pairs = {split: _pair(archive, words) for split, words in SPLIT_NAMES.items()}
+    train = pairs["train"] or _pair(archive, [""])
     if not train:
         raise InputError(
-            f"Its arrays ({', '.join(keys) or 'none'}) have no usual names, such as x and y. "
-            "Set dataset.arrays to the names of the images and the labels."
+            f"Its arrays ({', '.join(archive.names) or 'none'}) have no usual names, such as x "
+            "and y. Set dataset.arrays to the names of the images and the labels."
         )
     return train + (pairs["test"] or pairs["validation"])
 
 
-def _pair(keys: Sequence[str], split_words: Sequence[str]) -> list[str]:
+def _pair(archive: Archive, split_words: Sequence[str]) -> list[str]:
     found = []
     for words in (_IMAGES, _LABELS):
-        usual = {name for w in words for s in split_words for name in (w + s, s + w)}
-        found.append([key for key in keys if _plain(key) in usual])
+        usual = [name for w in words for s in split_words for name in (w + s, s + w)]
+        found.append(archive.named(usual))
     images, labels = found
     if (len(images), len(labels)) not in ((0, 0), (1, 1)):
         raise InputError(
-            f"It is unclear which of its arrays ({', '.join(keys)}) belong together. Set "
+            f"It is unclear which of its arrays ({', '.join(archive.names)}) belong together. Set "
             "dataset.arrays to the names of the images and the labels, then of any test ones."
         )
     return images + labels
-
-
-def _plain(key: str) -> str:
-    return re.sub(r"[-_ ]", "", key.lower())

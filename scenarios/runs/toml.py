@@ -1,13 +1,12 @@
 """Read a settings file."""
 
-import codecs
-import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.user_files import read_text
 
 Settings = dict[str, Any]
 _PATH_KEYS = {"path", "data", "weights", "after", "images", "nodes", "edges", "plugins"}
@@ -21,15 +20,9 @@ _HINTS = {
 
 def read_config(path: Path) -> Settings:
     """A TOML file as any editor saves it, with its relative paths made relative to the file."""
+    text = read_text(path)
     try:
-        data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
         settings = tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "".join(f" {advice}" for sign, advice in _HINTS.items() if sign in text)
         raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
@@ -41,8 +34,8 @@ def read_config(path: Path) -> Settings:
 def _anchored(value: Any, key: str, folder: Path) -> Any:
     if isinstance(value, dict):
         names = [name.lower().replace("-", "_") for name in value]
-        for name in {name for name in names if names.count(name) > 1}:
-            raise InputError(f"{name}: this setting is given twice.")
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"{repeated[0]}: this setting is given twice.")
         return {
             name: _anchored(item, key if name == "name" else name, folder)
             for name, item in zip(names, value.values(), strict=True)

@@ -2,6 +2,7 @@ import random
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import sparse
@@ -96,11 +97,10 @@ def test_other_forms_of_edge_lists(tmp_path, edges):
 
 
 def test_what_pandas_writes(tmp_path):
-    pandas = pytest.importorskip("pandas")
-    nodes = pandas.DataFrame(FEATURES).assign(y=[2, 10, 2, None, 10])
+    nodes = pd.DataFrame(FEATURES).assign(y=[2, 10, 2, None, 10])
     for split, chosen in {"train": [0, 1], "val": [4], "test": [2]}.items():
         nodes[f"{split}_mask"] = nodes.index.isin(chosen)
-    edges = pandas.DataFrame(PAIRS.astype(float), columns=["src", "dst"])
+    edges = pd.DataFrame(PAIRS.astype(float), columns=["src", "dst"])
     graph = from_csv(tmp_path, nodes.to_csv(), edges.to_csv())
     assert_is_the_sample(graph)
     assert graph.class_names == ["2", "10"]

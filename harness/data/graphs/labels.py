@@ -8,17 +8,10 @@ import numpy as np
 
 from ...errors import InputError
 from ...training.examples import IGNORED
+from ..number_text import MISSING, whole_number
 
-MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "\\n"])
 _UNLABELLED = MISSING | {"-1", str(IGNORED)}
-_WHOLE = re.compile(r"([+-]?\d{1,18})(?:[.,]0*)?", re.ASCII)
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(?:e[+-]?\d+)?", re.ASCII | re.IGNORECASE)
-
-
-def whole_number(text: str) -> int | None:
-    """7 for "7", "007" and "7.0", which spreadsheets and pandas turn into one another."""
-    match = _WHOLE.fullmatch(text)
-    return int(match[1]) if match else None
 
 
 def class_numbers(texts: Sequence[str]) -> tuple[np.ndarray, list[str]]:

@@ -1,7 +1,5 @@
 """A graph in a NumPy `.npz` file."""
 
-import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +9,13 @@ from scipy import sparse
 
 from ...errors import InputError
 from ...training.examples import IGNORED
+from ..archives import Archive, open_archive
 from ..dataset import DATASETS, SPLIT_NAMES, data_root
 from ..images import MAX_SET_BYTES
 from ..npz import NumpyFile
+from ..number_text import whole_number
 from ..paths import DataPath, locate
-from .labels import class_numbers, whole_number
+from .labels import class_numbers
 from .source import GraphDataset, RawGraph
 
 _FEATURES = ("x", "features", "feat", "feats", "nodefeatures", "nodefeat", "attrmatrix")
@@ -23,7 +23,7 @@ _LABELS = ("y", "labels", "label", "nodelabels", "nodelabel")
 _EDGES = ("edgeindex", "edges", "edgelist")
 _ADJACENCY = ("adj", "adjacency", "adjmatrix")
 _CLASS_NAMES = ("classes", "classnames", "labelnames")
-_MARKS_OF_A_GRAPH = {*_EDGES, *_ADJACENCY, "adjindptr"}
+_MARKS_OF_A_GRAPH = (*_EDGES, *_ADJACENCY, "adjindptr")
 
 
 @DATASETS.register("graph-npz")
@@ -44,102 +44,71 @@ class GraphNumpyFile(GraphDataset):
         if NumpyFile.recognise(value) is None:
             return None
         try:
-            with _opened(locate(Path(value), data_root())) as archive:
-                is_graph = not _MARKS_OF_A_GRAPH.isdisjoint(_Arrays(archive).files)
+            with open_archive(locate(Path(value), data_root())) as archive:
+                is_graph = bool(archive.named(_MARKS_OF_A_GRAPH))
         except InputError:
             return None
         return cls(path=value) if is_graph else None
 
     def read(self, root: Path) -> RawGraph:
-        path = locate(self.path, root)
-        try:
-            with _opened(path) as archive:
-                arrays = _Arrays(archive)
-                features = _features(arrays)
-                count = len(features)
-                labels, names = _labels(arrays, count)
-                edges, splits = _edges(arrays, count), _splits(arrays, count)
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        with open_archive(locate(self.path, root)) as archive:
+            features = _features(archive)
+            count = len(features)
+            labels, names = _labels(archive, count)
+            edges, splits = _edges(archive, count), _splits(archive, count)
         return RawGraph(features, edges, labels, names, splits, self.directed)
 
 
-def _opened(path: Path) -> zipfile.ZipFile:
+def _find(archive: Archive, keys: Sequence[str]) -> tuple[str, np.ndarray] | None:
+    """The one array that has any of `keys`, after its name in the file."""
+    names = archive.named(keys)
+    if len(names) > 1:
+        raise InputError(f"The arrays {names[0]!r} and {names[1]!r} mean the same. Keep one.")
+    return (names[0], archive.read(*names)[0]) if names else None
+
+
+def _require(archive: Archive, keys: Sequence[str], what: str) -> tuple[str, np.ndarray]:
+    if found := _find(archive, keys):
+        return found
+    raise InputError(f"None of its arrays ({', '.join(archive.names)}) holds {what}.")
+
+
+def _csr_matrix(archive: Archive, prefix: str) -> sparse.csr_array:
+    """The sparse matrix that is stored as four arrays."""
+    data, indices, indptr, shape = (
+        _require(archive, [prefix + part], f"{prefix}_{part}")[1]
+        for part in ("data", "indices", "indptr", "shape")
+    )
+    if any(part.dtype.kind not in "ui" for part in (indices, indptr, shape)):
+        raise InputError(f"The indices and the shape of {prefix}_* must be whole numbers.")
     try:
-        return zipfile.ZipFile(path)
-    except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
-        raise InputError(f"It cannot be read as an .npz file: {error}.") from None
+        matrix = sparse.csr_array((data, indices, indptr), tuple(shape))
+        matrix.check_format()
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"The arrays {prefix}_* are no CSR matrix: {error}.") from None
+    return matrix
 
 
-class _Arrays:
-    """An archive's arrays, by names in lower case and without separators."""
-
-    def __init__(self, archive: zipfile.ZipFile) -> None:
-        self._archive = archive
-        keys = [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
-        self.files = {re.sub(r"[-_ ]", "", key.lower()): key for key in keys}
-
-    def find(self, names: Sequence[str]) -> tuple[str, np.ndarray] | None:
-        """The one array that has any of `names`, after its name in the file."""
-        keys = [self.files[name] for name in names if name in self.files]
-        if len(keys) > 1:
-            raise InputError(f"The arrays {keys[0]!r} and {keys[1]!r} mean the same. Keep one.")
-        return (keys[0], self._read(keys[0])) if keys else None
-
-    def require(self, names: Sequence[str], what: str) -> tuple[str, np.ndarray]:
-        if found := self.find(names):
-            return found
-        raise InputError(f"None of its arrays ({', '.join(self.files.values())}) holds {what}.")
-
-    def matrix(self, prefix: str) -> sparse.csr_array:
-        """The sparse matrix that is stored as four arrays."""
-        data, indices, indptr, shape = (
-            self.require([prefix + part], f"{prefix}_{part}")[1]
-            for part in ("data", "indices", "indptr", "shape")
-        )
-        if any(part.dtype.kind not in "ui" for part in (indices, indptr, shape)):
-            raise InputError(f"The indices and the shape of {prefix}_* must be whole numbers.")
-        try:
-            matrix = sparse.csr_array((data, indices, indptr), tuple(shape))
-            matrix.check_format()
-        except (ValueError, TypeError, OverflowError) as error:
-            raise InputError(f"The arrays {prefix}_* are no CSR matrix: {error}.") from None
-        return matrix
-
-    def _read(self, key: str) -> np.ndarray:
-        if self._archive.getinfo(f"{key}.npy").file_size > MAX_SET_BYTES:
-            raise InputError(f"The array {key!r} is over {MAX_SET_BYTES // 2**30} GiB.")
-        try:
-            with self._archive.open(f"{key}.npy") as file:
-                return np.lib.format.read_array(file, allow_pickle=False)
-        except Exception as error:  # A damaged archive fails in almost any way.
-            if "allow_pickle" in str(error):
-                raise InputError(
-                    f"The array {key!r} holds Python objects, and reading those could run code. "
-                    "Save a sparse matrix as its CSR arrays, and names with .astype(str)."
-                ) from None
-            raise InputError(f"The array {key!r} cannot be read: {error}.") from None
-
-
-def _features(arrays: _Arrays) -> np.ndarray:
-    if "attrindptr" in arrays.files:
-        matrix = arrays.matrix("attr")
+def _features(archive: Archive) -> np.ndarray:
+    if archive.named(["attrindptr"]):
+        matrix = _csr_matrix(archive, "attr")
         if 4 * np.prod(matrix.shape, dtype=float) > MAX_SET_BYTES:
             raise InputError(f"Its features would fill over {MAX_SET_BYTES // 2**30} GiB.")
         key, values = "attr_data", matrix.toarray()
     else:
-        key, values = arrays.require(_FEATURES, "the features, as x or features would")
+        key, values = _require(archive, _FEATURES, "the features, as x or features would")
     if values.ndim != 2 or not values.size or values.dtype.kind not in "buif":
         raise InputError(f"{key!r} must be a row of numbers for each node, not {_kind(values)}.")
     with np.errstate(over="ignore"):
         features = values.astype(np.float32)
-    for node, column in np.argwhere(~np.isfinite(features))[:1]:
+    if not np.isfinite(features).all():
+        node, column = np.argwhere(~np.isfinite(features))[0]
         raise InputError(f"Feature {column} of node {node} is {values[node, column]}.")
     return features
 
 
-def _labels(arrays: _Arrays, count: int) -> tuple[np.ndarray, list[str]]:
-    key, values = arrays.require(_LABELS, "the labels, as y or labels would")
+def _labels(archive: Archive, count: int) -> tuple[np.ndarray, list[str]]:
+    key, values = _require(archive, _LABELS, "the labels, as y or labels would")
     if values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "buif":
         if not np.isin(values, (0, 1)).all() or (values.sum(1) > 1).any():
             raise InputError(f"{key!r} has several columns, but is not one-hot.")
@@ -147,17 +116,17 @@ def _labels(arrays: _Arrays, count: int) -> tuple[np.ndarray, list[str]]:
     if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "buifSU":
         raise InputError(f"{key!r} must be a label for each of {count} nodes, not {_kind(values)}.")
     labels, names = class_numbers(_texts(values))
-    listed, numbers = arrays.find(_CLASS_NAMES), [whole_number(name) for name in names]
+    listed, numbers = _find(archive, _CLASS_NAMES), [whole_number(name) for name in names]
     if listed is None or None in numbers:
         return labels, names
     titles = dict(enumerate(_texts(listed[1])))
-    for number in set(numbers) - titles.keys():
-        raise InputError(f"{listed[0]!r} has no name for the label {number}.")
+    if unnamed := [number for number in numbers if number not in titles]:
+        raise InputError(f"{listed[0]!r} has no name for the label {unnamed[0]}.")
     return labels, [titles[int(name)] for name in names]
 
 
-def _edges(arrays: _Arrays, count: int) -> np.ndarray:
-    if found := arrays.find(_EDGES):
+def _edges(archive: Archive, count: int) -> np.ndarray:
+    if found := _find(archive, _EDGES):
         key, pairs = found
         if not pairs.size:
             return np.empty((2, 0), dtype=np.int64)
@@ -167,10 +136,10 @@ def _edges(arrays: _Arrays, count: int) -> np.ndarray:
         upright = "index" in key.lower() if pairs.shape == (2, 2) else len(pairs) == 2
         return _node_numbers(key, pairs.T if upright else pairs, count).T
     matrix: Any
-    if "adjindptr" in arrays.files:
-        key, matrix = "adj_data", arrays.matrix("adj")
+    if archive.named(["adjindptr"]):
+        key, matrix = "adj_data", _csr_matrix(archive, "adj")
     else:
-        key, matrix = arrays.require(_ADJACENCY, "the edges, as edge_index, edges or adj would")
+        key, matrix = _require(archive, _ADJACENCY, "the edges, as edge_index, edges or adj would")
     if matrix.shape != (count, count) or matrix.dtype.kind not in "buif":
         raise InputError(f"{key!r} must be {count} x {count} numbers, not {_kind(matrix)}.")
     if not np.isfinite(matrix.sum(dtype=np.float64)):
@@ -178,15 +147,21 @@ def _edges(arrays: _Arrays, count: int) -> np.ndarray:
     return np.stack(matrix.nonzero())
 
 
-def _splits(arrays: _Arrays, count: int) -> dict[str, np.ndarray]:
+def _splits(archive: Archive, count: int) -> dict[str, np.ndarray]:
     masks = {}
     for split, words in SPLIT_NAMES.items():
         kinds = ("mask", "masks", "idx", "index", "indices", "nodes")
-        found = arrays.find([name for w in words for k in kinds for name in (w + k, k + w)])
+        found = _find(archive, [name for w in words for k in kinds for name in (w + k, k + w)])
         if found is None:
             continue
         key, values = found
-        if "mask" not in key.lower() and values.dtype.kind != "b":
+        # A 0 or 1 for every node is a mask, whatever its name.
+        is_mask = values.dtype.kind == "b" or (
+            values.dtype.kind in "uif"
+            and values.size == count > 2
+            and np.isin(values, (0, 1)).all()
+        )
+        if "mask" not in key.lower() and not is_mask:
             masks[split] = np.isin(np.arange(count), _node_numbers(key, values.ravel(), count))
             continue
         if values.ndim == 2 and values.size:
@@ -201,7 +176,8 @@ def _node_numbers(key: str, values: np.ndarray, count: int) -> np.ndarray:
     if values.dtype.kind not in "uif":
         raise InputError(f"{key!r} must hold node numbers, not {_kind(values)}.")
     known = (values >= 0) & (values < count) & (values == values.round())
-    for place in np.argwhere(~known)[:1]:
+    if not known.all():
+        place = np.argwhere(~known)[0]
         raise InputError(
             f"Entry {place[0]} of {key!r} names the node {values[tuple(place)]}, and the nodes "
             f"are numbered from 0 to {count - 1}."
@@ -211,7 +187,7 @@ def _node_numbers(key: str, values: np.ndarray, count: int) -> np.ndarray:
 
 def _texts(values: np.ndarray) -> list[str]:
     items = values.ravel().tolist()
-    return [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in items]
+    return [x.decode(errors="backslashreplace") if isinstance(x, bytes) else str(x) for x in items]
 
 
 def _kind(values: Any) -> str:
