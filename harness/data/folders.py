@@ -4,12 +4,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from ..errors import InputError, suggest
 from .dataset import DATASETS, SPLIT_NAMES, Dataset, ImageData
 from .images import entries, image_files, is_image, plain_text, read_images
-from .paths import DataPath, locate
+from .paths import DataPath, check_spelling, locate
 
 
 @DATASETS.register("folder")
@@ -20,10 +20,12 @@ class ImageFolder(Dataset):
         path: The folder. A relative one is looked for here, then in the data folder.
         size: The side of the square that images are scaled and cropped to. By default they take
             the commonest size.
+        white: The value of a white pixel, in files of more than 8 bits.
     """
 
     path: DataPath
     size: PositiveInt | None = None
+    white: PositiveFloat | None = None
 
     @classmethod
     def recognise(cls, value: Any) -> "ImageFolder | None":
@@ -42,14 +44,14 @@ class ImageFolder(Dataset):
         held_out = splits.get("test") or splits.get("validation")
         train = class_files(splits.get("train", folder))
         test = class_files(held_out) if held_out else {}
-        for name in sorted(test.keys() - train.keys()):
-            raise InputError(f"The class {name!r} is in {held_out}, but has no training images.")
+        if new := sorted(test.keys() - train.keys()):
+            raise InputError(f"The class {new[0]!r} is in {held_out}, but has no training images.")
 
         names = list(train)
         numbers = {name: number for number, name in enumerate(names)}
         rows = [(f, numbers[n]) for part in (train, test) for n in part for f in part[n]]
         size = (self.size, self.size) if self.size else None
-        images = read_images([file for file, _ in rows], size)
+        images = read_images([file for file, _ in rows], size, white=self.white)
         labels = torch.tensor([label for _, label in rows])
         if not test:
             return ImageData.split(images, labels, names)
@@ -71,6 +73,7 @@ def class_files(folder: Path) -> dict[str, list[Path]]:
     _refuse_strays(folder)
     classes: dict[str, list[Path]] = {}
     for path in paths:
+        check_spelling(path.name)
         name = plain_text(path.name)
         if name in classes:
             raise InputError(f"{folder} holds two folders that read as {name!r}. Merge them.")
@@ -81,7 +84,7 @@ def class_files(folder: Path) -> dict[str, list[Path]]:
 
 
 def _refuse_strays(folder: Path) -> None:
-    for path in filter(is_image, entries(folder)):
+    if path := next(filter(is_image, entries(folder)), None):
         raise InputError(f"The image {path} has no class. Move it into a class folder, or away.")
 
 

@@ -14,6 +14,7 @@ from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
 from ..errors import InputError
+from .bit_depth import WhiteLevel, is_deep_colour, is_deep_grey, white_is_zero
 
 MAX_FILE_PIXELS = 100_000_000
 MAX_SET_BYTES = 8 * 2**30
@@ -60,7 +61,7 @@ def image_files(folder: Path) -> list[Path]:
     return files
 
 
-def open_image(path: Path) -> Image.Image:
+def open_image(path: Path, scale: WhiteLevel | None = None) -> Image.Image:
     """An upright 8-bit grey or RGB image, with any transparency laid over white."""
     try:
         with warnings.catch_warnings():
@@ -68,21 +69,22 @@ def open_image(path: Path) -> Image.Image:
             with Image.open(path) as file:
                 if file.width * file.height > MAX_FILE_PIXELS:
                     raise ValueError(f"it has more than {MAX_FILE_PIXELS:,} pixels")
-                return as_shown(ImageOps.exif_transpose(file))
+                scale = scale or WhiteLevel()
+                if is_deep_colour(file):
+                    scale.note_colour(file)
+                return as_shown(ImageOps.exif_transpose(file), scale, white_is_zero(file))
     except _DAMAGE as error:
         raise InputError(f"The image {path} cannot be read: {error}") from None
 
 
-def as_shown(image: Image.Image) -> Image.Image:
-    """8-bit grey or RGB, with any transparency laid over white."""
+def as_shown(image: Image.Image, scale: WhiteLevel, inverted: bool) -> Image.Image:
+    """8-bit grey or RGB, with any transparency laid over white.
+
+    `inverted` is `white_is_zero` of the file, which a copy of the image no longer knows.
+    """
     mode = "L" if image.mode in _GREY_MODES else "RGB"
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion clips these at 255 instead of scaling them.
-        full_scale = 1 if image.mode == "F" else 65535
-        levels = np.asarray(image, dtype=np.float64) / full_scale
-        if not -0.01 <= levels.min() <= levels.max() <= 1.01:
-            raise InputError(f"its values lie outside 0 to {full_scale}, so white is unknown.")
-        return Image.fromarray((levels.clip(0, 1) * 255).round().astype(np.uint8))
+    if is_deep_grey(image):  # Pillow's own conversion clips these at 255 instead of scaling them.
+        return Image.fromarray((scale.levels(image, inverted) * 255).round().astype(np.uint8))
     if image.mode in ("CMYK", "RGB", "RGBA") and (profile := image.info.get("icc_profile")):
         image = _to_srgb(image, profile)
     if image.has_transparency_data:
@@ -108,7 +110,10 @@ def to_tensor(image: Image.Image) -> Tensor:
 
 
 def read_images(
-    files: Sequence[Path], size: tuple[int, int] | None = None, channels: int | None = None
+    files: Sequence[Path],
+    size: tuple[int, int] | None = None,
+    channels: int | None = None,
+    white: float | None = None,
 ) -> Tensor:
     """Bytes of shape (files, channels, height, width).
 
@@ -117,12 +122,16 @@ def read_images(
         size: (height, width). Each image is scaled to cover it, and cropped about its centre.
             By default, the commonest size among a sample of the files.
         channels: 1 or 3. By default 1 if every image is grey.
+        white: The value of a white pixel, in files of more than 8 bits.
     """
     if not files:
         raise InputError("There are no images to read.")
+    scale = WhiteLevel(white)
     if size is None:
         sample = files[:: max(1, len(files) // 32)]
-        width, height = Counter(open_image(file).size for file in sample).most_common(1)[0][0]
+        width, height = Counter(open_image(file, scale).size for file in sample).most_common(1)[0][
+            0
+        ]
     else:
         height, width = size
     if len(files) * height * width * (channels or 3) > MAX_SET_BYTES:
@@ -132,9 +141,10 @@ def read_images(
         )
     images = []
     for file in files:
-        image = open_image(file)
+        image = open_image(file, scale)
         if image.size != (width, height):
             image = ImageOps.fit(image, (width, height))
         images.append(to_tensor(image.convert("L") if channels == 1 else image))
+    scale.check()
     channels = channels or max(len(image) for image in images)
     return torch.stack([image.expand(channels, -1, -1) for image in images])

@@ -13,6 +13,7 @@ from torch.utils import data
 from ..errors import InputError
 from ..randomness import borrowed_global_generators
 from .arrays import ArrayDataset, Part, class_name
+from .bit_depth import WhiteLevel, is_deep_grey, white_is_zero
 from .dataset import DATASETS, ImageData
 from .images import MAX_SET_BYTES, as_shown, to_tensor
 
@@ -51,9 +52,11 @@ class TorchDataset(ArrayDataset):
         try:
             if names[0] and names[-1] and names[0] != names[-1]:
                 raise InputError("The training and test sets list different classes.")
+            scale = WhiteLevel()
             # The server and every worker must draw the same random transforms.
             with borrowed_global_generators(0):
-                parts = [_read(dataset) for dataset in datasets]
+                parts = [_read(dataset, self.white, scale) for dataset in datasets]
+            scale.check()
             return self._assemble(parts, names[0])
         except InputError as error:
             raise InputError(f"dataset {self._title(self.train)}: {error}") from None
@@ -77,11 +80,11 @@ def _items(dataset: Any) -> Iterator[Any]:
     return (dataset[index] for index in range(len(dataset)))
 
 
-def _read(dataset: Any) -> Part:
+def _read(dataset: Any, white: float | None, scale: WhiteLevel) -> Part:
     images: list[np.ndarray] = []
     labels: list[np.ndarray] = []
     for index, item in enumerate(_items(dataset)):
-        image, label = map(_as_array, _image_and_label(item, index))
+        image, label = (_as_array(part, white, scale) for part in _image_and_label(item, index))
         images.append(image)
         labels.append(label)
         if _kind(image, label) != _kind(images[0], labels[0]):
@@ -110,9 +113,11 @@ def _image_and_label(item: Any, index: int) -> tuple[Any, Any]:
     )
 
 
-def _as_array(value: Any) -> np.ndarray:
+def _as_array(value: Any, white: float | None, scale: WhiteLevel) -> np.ndarray:
     if isinstance(value, Image.Image):
-        value = to_tensor(as_shown(value))
+        if white and is_deep_grey(value):  # It is divided by `white` later, as any array is.
+            return white * WhiteLevel(white).levels(value, white_is_zero(value))[None]
+        value = to_tensor(as_shown(value, scale, white_is_zero(value)))
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.is_floating_point() else value).numpy(force=True)
     # A copy, since a dataset may fill the same buffer again.

@@ -1,5 +1,7 @@
 """Find the files that a dataset's settings name."""
 
+import os
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,9 +10,18 @@ from pydantic import AfterValidator
 from ..errors import InputError
 
 
+def check_spelling(name: str | Path) -> None:
+    """Refuse a name whose bytes are no text, since no run could store or show it."""
+    if re.search("[\ud800-\udfff]", str(name)):
+        shown = os.fsencode(name).decode(errors="backslashreplace")
+        raise InputError(f"The name '{shown}' is not in UTF-8. Rename that file or folder.")
+
+
 def _anchored(path: Path) -> Path:
     path = path.expanduser()
-    return path.resolve() if path.exists() else path
+    path = path.resolve() if path.exists() else path
+    check_spelling(path)
+    return path
 
 
 DataPath = Annotated[Path, AfterValidator(_anchored)]

@@ -73,7 +73,6 @@ def _numbered(folders: list[str], names: list[str]) -> tuple[dict[str, int], lis
     if not names and all(name.isdecimal() for name in folders):
         return {name: int(name) for name in folders}, []
     names = names or folders
-    for name in folders:
-        if name not in names:
-            raise InputError(f"class_names: it lacks the folder {name!r}. {suggest(name, names)}")
+    if name := next((name for name in folders if name not in names), None):
+        raise InputError(f"class_names: it lacks the folder {name!r}. {suggest(name, names)}")
     return {name: names.index(name) for name in folders}, names

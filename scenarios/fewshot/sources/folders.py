@@ -5,7 +5,7 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from harness.data.folders import class_files, split_folders
 from harness.data.images import read_images
@@ -34,6 +34,7 @@ class FolderTasks(TaskSource):
         split_seed: Chooses them. The run's seed does not, so that runs can be compared.
         turn: Rotations and mirror images of training classes are further training classes.
         shift: Training images move by up to this many pixels.
+        white: The value of a white pixel, in files of more than 8 bits.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {
@@ -57,13 +58,15 @@ class FolderTasks(TaskSource):
     split_seed: NonNegativeInt = 0
     turn: bool = False
     shift: NonNegativeInt = 0
+    white: PositiveFloat | None = None
 
     def load(self, root: Path, shape: TaskShape) -> Tasks:
         files = self._split(locate(self.path, root), shape.ways or 0)
         check_enough(files, shape)
         groups = [group for classes in files.values() for group in classes.values()]
         # In one read, so that every class has the same number of channels.
-        images = read_images([file for group in groups for file in group], (self.size, self.size))
+        paths = [file for group in groups for file in group]
+        images = read_images(paths, (self.size, self.size), white=self.white)
         parts = iter(images.split([len(group) for group in groups]))
         classes = {split: {name: next(parts) for name in files[split]} for split in files}
         return ImageEpisodes(classes, shape, turn=self.turn, shift=self.shift)
