@@ -21,6 +21,7 @@ def array_key(name: str) -> str:
 
 class Archive:
     def __init__(self, file: NpzFile) -> None:
+        assert file.zip is not None
         self._file = file
         self._sizes = {
             entry.filename.removesuffix(".npy"): entry.file_size
@@ -65,7 +66,7 @@ def open_archive(path: Path) -> Iterator[Archive]:
     with blamed_on(path):
         try:
             # What `np.load` returns for an archive, without its turning to other formats.
-            file = NpzFile(path, allow_pickle=False)
+            file = NpzFile(path, allow_pickle=False)  # type: ignore[arg-type]
         except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
             raise InputError(f"It cannot be read as an .npz file: {error}.") from None
         with file:

@@ -189,7 +189,7 @@ class Table:
         named = [at for at, name in enumerate(header) if name and not name.isdigit()]
         if not named or any(at in self._numbers for at in named):
             return np.zeros(len(self._keep), bool)
-        return ([header[at] for at in named] == self.texts(*named).T).all(1)
+        return np.all(self.texts(*named) == np.array(header, object)[named, None], axis=0)
 
     def _fit_width(self) -> None:
         used = self._used_width()
