@@ -1,8 +1,11 @@
 """Which value is white, in images of more than 8 bits."""
 
+from typing import Annotated
+
 import numpy as np
 from PIL import Image
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION
+from pydantic import Field, PositiveFloat
 
 from ..errors import InputError
 
@@ -10,6 +13,9 @@ _FULL_SCALE = 65535
 # Sensors of 8 to 14 bits are saved in 16 with their values unscaled.
 _MOST_IN_14_BITS = 2**14 - 1
 _REMEDY = "Save them with 8 bits or, in a dataset, set dataset.white to a white pixel's value."
+
+White = Annotated[PositiveFloat | None, Field(exclude_if=lambda white: white is None)]
+"""Stored only if it is given, so that a run which was stored without it resumes."""
 
 
 def is_deep_grey(image: Image.Image) -> bool:

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveInt
 
 from ..errors import InputError, suggest
+from .bit_depth import White
 from .dataset import DATASETS, SPLIT_NAMES, Dataset, ImageData
 from .images import entries, image_files, is_image, plain_text, read_images
 from .paths import DataPath, check_spelling, locate
@@ -25,7 +26,7 @@ class ImageFolder(Dataset):
 
     path: DataPath
     size: PositiveInt | None = None
-    white: PositiveFloat | None = None
+    white: White = None
 
     @classmethod
     def recognise(cls, value: Any) -> "ImageFolder | None":

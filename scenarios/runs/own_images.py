@@ -10,6 +10,7 @@ from torch import Tensor
 from harness.data.dataset import MAX_POOL_IMAGES, SPLIT_NAMES
 from harness.data.folders import class_files, subfolders
 from harness.data.images import image_files, is_image, plain_text, read_images
+from harness.data.paths import check_spelling
 from harness.errors import InputError, suggest
 
 
@@ -40,6 +41,7 @@ def read_own_images(
     """`count` victims: drawn from class folders, or the first by name of loose images."""
     if shape is not None and shape[0] not in (1, 3):
         raise InputError(f"shape: image files have 1 or 3 channels, not {shape[0]}.")
+    check_spelling(path)
     if not path.exists():
         raise InputError(f"images: {path} does not exist.")
     files = [path] if is_image(path) else image_files(path)

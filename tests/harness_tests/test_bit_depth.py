@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -12,6 +13,7 @@ from harness.data.dataset import DATASETS
 from harness.data.images import read_images
 from scenarios.fewshot.sources.folders import FolderTasks
 from scenarios.fewshot.tasks import TaskShape
+from scenarios.runs.own_images import read_own_images
 
 SHADES = np.array([[0, 51], [204, 255]])
 
@@ -44,6 +46,13 @@ def test_few_shot_folders_take_white(tmp_path):
     with pytest.raises(InputError, match="outside 0 to 1023"):
         FolderTasks(path=tmp_path, white=1023).load(tmp_path, shape)
     FolderTasks(path=tmp_path, white=4095).load(tmp_path, shape)
+
+
+def test_white_is_stored_only_if_it_is_given(tmp_path):
+    stored = {"name": "folder", "path": str(tmp_path), "size": None}
+    for settings in (stored, stored | {"white": 4095}):
+        assert DATASETS.describe(DATASETS.resolve(settings)) == settings
+    assert "white" not in FolderTasks(path=tmp_path).model_dump()
 
 
 def test_one_dark_image_among_bright_ones_is_dark(tmp_path):
@@ -99,3 +108,5 @@ def test_a_latin_1_name_is_refused_only_where_it_would_be_stored(tmp_path):
         DATASETS.build(root).load(tmp_path)
     with pytest.raises(InputError, match="not in UTF-8"):
         DATASETS.build(root.rename(tmp_path / name))
+    with pytest.raises(InputError, match="not in UTF-8"):
+        read_own_images(tmp_path / name / "b", 1, None, None, torch.Generator())

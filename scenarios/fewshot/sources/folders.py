@@ -5,8 +5,9 @@ from itertools import combinations
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
+from harness.data.bit_depth import White
 from harness.data.folders import class_files, split_folders
 from harness.data.images import read_images
 from harness.data.paths import DataPath, locate
@@ -58,7 +59,7 @@ class FolderTasks(TaskSource):
     split_seed: NonNegativeInt = 0
     turn: bool = False
     shift: NonNegativeInt = 0
-    white: PositiveFloat | None = None
+    white: White = None
 
     def load(self, root: Path, shape: TaskShape) -> Tasks:
         files = self._split(locate(self.path, root), shape.ways or 0)
