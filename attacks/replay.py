@@ -62,10 +62,7 @@ class Replay:
         return {n: grads[n].to_dense() if n in grads else 0 * w for n, w in self._weights.items()}
 
     def _local(self, examples: Examples) -> Params:
-        training = self._observation.training
-        if training is None:
-            return self.gradient(examples)
-        return training.replay(self._model, examples, loss_fn=self._loss_fn)
+        return self._observation.replay(examples, model=self._model, loss_fn=self._loss_fn)
 
     def _split(self, examples: Examples) -> list[Examples]:
         counts = self._observation.clients

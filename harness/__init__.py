@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 from .lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .aggregation.aggregator import Aggregator as Aggregator
+    from .algorithms.algorithm import ClientAlgorithm as ClientAlgorithm
+    from .algorithms.algorithm import ClientResult as ClientResult
     from .channel.channel import Channel as Channel
     from .channel.compressor import COMPRESSORS as COMPRESSORS
     from .channel.compressor import Compressor as Compressor
@@ -19,10 +22,17 @@ if TYPE_CHECKING:
     from .data.dataset import DATASETS as DATASETS
     from .data.dataset import Dataset as Dataset
     from .data.dataset import ImageData as ImageData
+    from .data.partitions import PARTITIONS as PARTITIONS
+    from .data.partitions import Partition as Partition
+    from .distortion import Distortion as Distortion
+    from .engines.cohort import Cohort as Cohort
+    from .engines.simulation import COHORTS as COHORTS
     from .errors import InputError as InputError
     from .errors import RunError as RunError
     from .federation.config import FederationConfig as FederationConfig
-    from .flower.uplink import channel_mod as channel_mod
+    from .federation.strategies import AGGREGATORS as AGGREGATORS
+    from .federation.strategies import ALGORITHMS as ALGORITHMS
+    from .flower.mod import channel_mod as channel_mod
     from .flower.wrapper import ChannelStrategy as ChannelStrategy
     from .graphs.classifier import GATClassifier as GATClassifier
     from .graphs.clusters import ClusterBatches as ClusterBatches
@@ -33,6 +43,11 @@ if TYPE_CHECKING:
     from .models.architecture import MODELS as MODELS
     from .models.architecture import Architecture as Architecture
     from .observation import Observation as Observation
+    from .privacy.events import Clipping as Clipping
+    from .privacy.events import GaussianNoising as GaussianNoising
+    from .privacy.events import PostProcessing as PostProcessing
+    from .tasks.task import TASKS as TASKS
+    from .tasks.task import Task as Task
     from .training.examples import ImageExamples as ImageExamples
     from .training.graph_examples import GraphExamples as GraphExamples
     from .training.local import LocalTraining as LocalTraining
@@ -43,6 +58,15 @@ if TYPE_CHECKING:
 __all__, __getattr__ = lazy_exports(
     __name__,
     {
+        "aggregation.aggregator": ["Aggregator"],
+        "federation.strategies": ["AGGREGATORS", "ALGORITHMS"],
+        "algorithms.algorithm": ["ClientAlgorithm", "ClientResult"],
+        "engines.cohort": ["Cohort"],
+        "engines.simulation": ["COHORTS"],
+        "distortion": ["Distortion"],
+        "privacy.events": ["Clipping", "GaussianNoising", "PostProcessing"],
+        "tasks.task": ["TASKS", "Task"],
+        "data.partitions": ["PARTITIONS", "Partition"],
         "channel.channel": ["Channel"],
         "channel.compressor": ["COMPRESSORS", "Compressor", "build_compressor"],
         "channel.payload": ["PayloadError", "save_payload"],
@@ -50,7 +74,7 @@ __all__, __getattr__ = lazy_exports(
         "data.dataset": ["DATASETS", "Dataset", "ImageData"],
         "errors": ["InputError", "RunError"],
         "federation.config": ["FederationConfig"],
-        "flower.uplink": ["channel_mod"],
+        "flower.mod": ["channel_mod"],
         "flower.wrapper": ["ChannelStrategy"],
         "graphs.classifier": ["GATClassifier"],
         "graphs.clusters": ["ClusterBatches"],

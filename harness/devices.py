@@ -1,4 +1,7 @@
-"""Check a device before any compute."""
+"""Where work runs: on which device, and on how many threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -13,3 +16,13 @@ def usable_device(name: str | torch.device) -> torch.device:
         reason = str(error).splitlines()[0].split(". ")[0]
         raise InputError(f"device: {name!r} cannot be used here: {reason}. Try 'cpu'.") from None
     return device
+
+
+@contextmanager
+def torch_threads(count: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

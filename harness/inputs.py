@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
@@ -16,6 +16,18 @@ if TYPE_CHECKING:
 
 class Inputs(Component):
     """A kind of model input."""
+
+    noun: ClassVar[str] = "example"
+    coupling: ClassVar[str] = ""
+    """Why DP-SGD does not bound what one of these examples changes, if it does not."""
+
+    @property
+    def known_count(self) -> int | None:
+        """How many examples there are, unless that is private."""
+        return None
+
+    def with_count(self, count: int) -> "Inputs":
+        return self
 
     @property
     @abstractmethod
@@ -37,6 +49,8 @@ class ImageInput(Inputs):
     Pixels lie in [0, 1]. `mean` and `std` are one number, or one for each channel.
     """
 
+    noun = "image"
+
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     count: PositiveInt = 1
     mean: tuple[float, ...] | None = None
@@ -45,11 +59,17 @@ class ImageInput(Inputs):
     def __init__(
         self,
         shape: Sequence[int],
-        count: int = 1,
+        count: int | None = None,
         mean: float | Sequence[float] | Tensor | None = None,
         std: float | Sequence[float] | Tensor | None = None,
     ) -> None:
-        super().__init__(shape=shape, count=count, mean=mean, std=std)
+        # A count that was not given is 1, and yields to the one that a captured message reports.
+        given = {} if count is None else {"count": count}
+        super().__init__(shape=shape, mean=mean, std=std, **given)
+
+    @property
+    def known_count(self) -> int:
+        return self.count
 
     @field_validator("shape", mode="before")
     @classmethod
@@ -94,6 +114,9 @@ class ImageInput(Inputs):
 @INPUTS.register("graph")
 class GraphInput(Inputs):
     """A graph whose nodes have `num_features` features each. How many nodes it has is private."""
+
+    noun = "node"
+    coupling = "a node also shapes its neighbours' gradients, which DP-SGD does not bound."
 
     num_features: PositiveInt
 

@@ -2,11 +2,15 @@
 
 import hashlib
 import random
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+# Where the Mersenne Twister's words lie in the state of torch's CPU generator.
+_TWISTER_START, _TWISTER_WORDS = 3, 624
 
 
 def derive_seed(seed: int, purpose: str, *indices: int) -> int:
@@ -15,7 +19,24 @@ def derive_seed(seed: int, purpose: str, *indices: int) -> int:
 
 
 def torch_stream(seed: int, purpose: str, *indices: int) -> torch.Generator:
-    return torch.Generator().manual_seed(derive_seed(seed, purpose, *indices))
+    """torch keeps 32 bits of a seed, few enough to try them all. So a seed too long to have been
+    typed, such as `secret_seed`'s, fills the generator's whole state instead."""
+    generator = torch.Generator().manual_seed(derive_seed(seed, purpose, *indices))
+    if seed < 2**64:
+        return generator
+    key = ":".join(map(str, (seed, purpose, *indices))).encode()
+    words = np.frombuffer(hashlib.shake_256(key).digest(4 * _TWISTER_WORDS), "<u4")
+    state = generator.get_state()
+    state.numpy().view(np.uint64)[_TWISTER_START : _TWISTER_START + _TWISTER_WORDS] = words
+    return generator.set_state(state)
+
+
+def secret_seed() -> int:
+    return secrets.randbits(256) | 2**256
+
+
+def secret_stream() -> torch.Generator:
+    return torch_stream(secret_seed(), "secret")
 
 
 def numpy_stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:

@@ -1,6 +1,7 @@
 """Named components whose typed fields are their configuration."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import NoneType
 from typing import Any, Generic, TypeVar, get_args
@@ -116,15 +117,20 @@ class Registry(Generic[C]):
         base: The class that members extend.
         otherwise: Turns a value that is no registered name, such as a path or a foreign object,
             into a member, or returns None.
+        includes: Other registries, whose members are members of this one too.
     """
 
     def __init__(
-        self, kind: str, base: type[C], otherwise: Callable[[Any], C | None] | None = None
+        self,
+        kind: str,
+        base: type[C],
+        otherwise: Callable[[Any], C | None] | None = None,
+        includes: Sequence["Registry[Any]"] = (),
     ) -> None:
         self.kind = kind
         self.base = base
         self._otherwise = otherwise
-        self._classes: dict[str, type[C]] = {}
+        self._classes: ChainMap[str, type[C]] = ChainMap({}, *(r._classes for r in includes[::-1]))
 
     def register(self, name: str) -> Callable[[Subclass], Subclass]:
         """A class decorator that adds a component under `name`."""
@@ -183,6 +189,10 @@ class Registry(Generic[C]):
         if "name" not in value:
             raise SettingError("name", f"say which {self.kind}. Choices: {', '.join(self)}.")
         return self.build(value["name"], **{k: v for k, v in value.items() if k != "name"})
+
+    def holds(self, component: C) -> bool:
+        """Whether its class is registered, so that `resolve` can read it back."""
+        return type(component) in self._classes.values()
 
     def name_of(self, component: C) -> str:
         names = (name for name, cls in self._classes.items() if cls is type(component))

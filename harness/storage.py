@@ -25,7 +25,7 @@ START_AGAIN = (
 )
 
 _WRITE_AGAIN = "Restore it from a copy, or delete it and repeat the command that wrote it."
-_CHECKSUM_FIELD = b'\\"crc32\\":\\"'
+CHECKSUM_FIELD = b'\\"crc32\\":\\"'
 _BLANK = b"00000000"
 
 
@@ -157,14 +157,23 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
     return safetensors.torch.save(separate, metadata)
 
 
+def sealed_bytes(kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> bytes:
+    """With a header that holds a CRC-32 of every byte, taken with its own field as zeros."""
+    data = tensor_bytes(tensors, header_metadata(kind, {"crc32": _BLANK.decode(), **header}))
+    return data.replace(CHECKSUM_FIELD + _BLANK, CHECKSUM_FIELD + b"%08x" % zlib.crc32(data), 1)
+
+
+def checksum_matches(data: bytes) -> bool:
+    start = data.find(CHECKSUM_FIELD) + len(CHECKSUM_FIELD)
+    end = start + len(_BLANK)
+    checksum = zlib.crc32(memoryview(data)[end:], zlib.crc32(data[:start] + _BLANK))
+    return b"%08x" % checksum == data[start:end]
+
+
 def save_tensors(
     path: Path, kind: str, tensors: Mapping[str, Tensor], header: Mapping[str, Any]
 ) -> None:
-    """With a CRC-32 of every byte, which is taken with its own field as zeros."""
-    data = tensor_bytes(tensors, header_metadata(kind, {"crc32": _BLANK.decode(), **header}))
-    start = data.index(_CHECKSUM_FIELD) + len(_CHECKSUM_FIELD)
-    rest = memoryview(data)[start + len(_BLANK) :]
-    write_atomically(path, b"".join([data[:start], _checksum(data), rest]))
+    write_atomically(path, sealed_bytes(kind, tensors, header))
 
 
 def load_tensors(
@@ -174,8 +183,7 @@ def load_tensors(
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             header = parse_header(file.metadata(), kind, path)
-            checksum = header.pop("crc32", None)
-            if checksum is not None and checksum != _checksum(path.read_bytes()).decode():
+            if header.pop("crc32", None) is not None and not checksum_matches(path.read_bytes()):
                 raise damaged(path, "its checksum does not match", remedy)
             # Cloned, or the tensors would stay mapped onto a file that may be replaced.
             return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, header
@@ -183,12 +191,6 @@ def load_tensors(
         raise InputError(f"{path} cannot be read: {error}") from None
     except safetensors.SafetensorError as error:
         raise damaged(path, f"it cannot be read ({error})", remedy) from None
-
-
-def _checksum(data: bytes) -> bytes:
-    start = data.find(_CHECKSUM_FIELD) + len(_CHECKSUM_FIELD)
-    rest = memoryview(data)[start + len(_BLANK) :]
-    return b"%08x" % zlib.crc32(rest, zlib.crc32(data[:start] + _BLANK))
 
 
 def with_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Params:

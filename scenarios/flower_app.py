@@ -8,11 +8,12 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from harness.devices import torch_threads
+from harness.engines.grid import GridExchange, client_app
+from harness.engines.ray import RemoteClient
 from harness.errors import InputError
-from harness.federation.client import Worker, client_app
+from harness.federation.client import Client
 from harness.federation.config import FederationConfig
-from harness.federation.ray_engine import RemoteWorker
-from harness.federation.simulation import torch_threads
 
 from .runs.federate import serving
 from .runs.toml import read_config
@@ -32,12 +33,12 @@ def _config(context: Context) -> FederationConfig:
     return FederationConfig(**{"threads": 1, **given, "engine": "ray"})
 
 
-def _worker(context: Context) -> Worker:
-    return RemoteWorker(_config(context), None, key=str(context.run_id))(context)
+def _find_client(context: Context) -> Client:
+    return RemoteClient(_config(context), None, key=str(context.run_id))(context)
 
 
 server = ServerApp()
-client = client_app(_worker)
+client = client_app(_find_client)
 
 
 @server.main()
@@ -45,4 +46,4 @@ def _serve(grid: Grid, context: Context) -> None:
     config, out = _config(context), _absolute(context, "out")
     resume = bool(context.run_config["resume"])
     with serving(config, out, resume=resume, overwrite=False) as run, torch_threads(config.threads):
-        run.run(grid)
+        run.run(GridExchange(grid, run.federation.config.clients))

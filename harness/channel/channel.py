@@ -1,6 +1,7 @@
-"""update -> defences in order -> add residual -> compress -> bytes -> decompress."""
+"""update -> defences in order -> add residual -> compress -> bytes -> decompress -> decode."""
 
 from collections.abc import Mapping
+from functools import reduce
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from meta import Params
 
+from ..distortion import Distortion
+from ..models.state import check_real
 from ..randomness import torch_stream
 from ..registry import Component
 from .compressor import COMPRESSORS, Compressor, StandIn
@@ -43,9 +46,12 @@ class Channel(Component):
         Args:
             update: Starting weights minus final weights.
             origin: The fingerprint of the starting weights.
-            seed: The client's secret for this message. It fixes any noise.
+            seed: The client's secret for this message. It fixes any noise. Outside a simulation,
+                pass one of 128 random bits or more: the noise of a shorter one can be guessed.
             residual: What the last call returned.
         """
+        if not self.distortion().exact:
+            check_real(update)
         for position, defence in enumerate(self.defences):
             update = defence.apply(update, torch_stream(seed, "defence", position))
         if residual is not None:
@@ -66,7 +72,12 @@ class Channel(Component):
                 "This update was made from other weights than the ones it is paired with. "
                 "Are they another round's?"
             )
-        return update
+        return self._decoded(update)
+
+    def distortion(self) -> Distortion:
+        """What the defences and the compressor declare, together."""
+        stages = (*self.defences, self.compressor)
+        return reduce(Distortion.then, (stage.distortion() for stage in stages))
 
     def stand_in(self, payload: Params) -> StandIn:
         """A differentiable imitation of this channel, for the message that carried `payload`."""
@@ -75,6 +86,11 @@ class Channel(Component):
         def imitate(update: Params) -> Params:
             for defence in self.defences:
                 update = defence.stand_in(update)
-            return compress(update)
+            return self._decoded(compress(update))
 
         return imitate
+
+    def _decoded(self, update: Params) -> Params:
+        for defence in reversed(self.defences):
+            update = defence.decode_update(update)
+        return update

@@ -12,8 +12,10 @@ from torch import Tensor
 from meta import Params
 
 from ..devices import usable_device
+from ..distortion import Stage
 from ..errors import InputError
-from ..registry import Component, Registry
+from ..randomness import secret_stream
+from ..registry import Registry
 from .parts import (
     COMPRESSIBLE,
     SEPARATOR,
@@ -33,7 +35,7 @@ Imitation = Callable[[Tensor], Tensor]
 Source = Mapping[str, Tensor] | bytes | str | PathLike[str]
 
 
-class Compressor(Component):
+class Compressor(Stage):
     """Turns named tensors into fewer bytes, and back.
 
     A subclass writes `encode` and `decode` for one floating-point tensor, and lists the parts that
@@ -100,9 +102,7 @@ class Compressor(Component):
         tensors = {name: _sendable(name, tensor) for name, tensor in state.items()}
         if self.lossless:
             return {name: _copy(tensor) for name, tensor in tensors.items()}
-        if generator is None:
-            generator = torch.Generator()
-            generator.seed()
+        generator = generator or secret_stream()
         floats = {n: t for n, t in tensors.items() if t.dtype in COMPRESSIBLE and t.numel()}
         for name, tensor in floats.items():
             if not is_finite(tensor):

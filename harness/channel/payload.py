@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,30 +14,17 @@ from torch import Tensor
 from meta import Params
 
 from ..errors import InputError
-from ..storage import HEADER_KEY, header_metadata, parse_header, write_atomically
+from ..storage import (
+    CHECKSUM_FIELD,
+    HEADER_KEY,
+    checksum_matches,
+    parse_header,
+    sealed_bytes,
+    write_atomically,
+)
 
 MAX_PAYLOAD_BYTES = 2**31
 MAX_HEADER_BYTES = 2**24
-
-_BLANK = b"00000000"
-_CHECKSUM_FIELD = b'\\"crc32\\":\\"'
-_DTYPE_NAMES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.bool: "BOOL",
-    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
-    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
-}
-_NUMPY_VIEWS = {
-    torch.bfloat16: torch.int16,
-    torch.float8_e4m3fn: torch.uint8,
-    torch.float8_e5m2: torch.uint8,
-}
 
 
 class PayloadError(InputError):
@@ -46,48 +32,15 @@ class PayloadError(InputError):
 
 
 def to_bytes(tensors: Mapping[str, Tensor], **header: Any) -> bytes:
-    """Serialise a payload. Its CRC-32 covers every byte, taken with its own field as zeros."""
-    # Written here because safetensors' own writer is several times slower on small models.
-    metadata = header_metadata("payload", {"crc32": _BLANK.decode(), **header})
-    table: dict[str, Any] = {"__metadata__": metadata}
-    chunks, size = [], 0
-    for name in stored_order(tensors):
-        tensor = tensors[name]
-        if name in table or tensor.dtype not in _DTYPE_NAMES:
-            raise PayloadError(f"safetensors cannot hold {name!r}, of dtype {tensor.dtype}.")
-        chunks.append(_raw(tensor))
-        start, size = size, size + len(chunks[-1])
-        table[name] = {
-            "dtype": _DTYPE_NAMES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": (start, size),
-        }
-    text = _WRITER.encode(table).encode()
-    text += b" " * (-len(text) % 8)
-    head = len(text).to_bytes(8, "little") + text
-    _check_size(len(head) + size)
-    return sealed(head, chunks)
-
-
-def stored_order(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The widest dtypes go first, so that every tensor is aligned."""
-    return sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))
-
-
-def unsealed_head(data: bytes) -> bytes:
-    """What `to_bytes` wrote before the tensors, with the checksum as zeros."""
-    start = data.index(_CHECKSUM_FIELD) + len(_CHECKSUM_FIELD)
-    end = 8 + int.from_bytes(data[:8], "little")
-    return data[:start] + _BLANK + data[start + len(_BLANK) : end]
-
-
-def sealed(head: bytes, chunks: Sequence[bytes | memoryview]) -> bytes:
-    """The payload of an unsealed head and its tensors' bytes."""
-    checksum = zlib.crc32(head)
-    for chunk in chunks:
-        checksum = zlib.crc32(chunk, checksum)
-    head = head.replace(_CHECKSUM_FIELD + _BLANK, _CHECKSUM_FIELD + b"%08x" % checksum, 1)
-    return b"".join([head, *chunks])
+    """Serialise a payload, with a checksum."""
+    if "__metadata__" in tensors:
+        raise PayloadError("safetensors cannot hold a tensor named '__metadata__'.")
+    _check_size(sum(tensor.nbytes for tensor in tensors.values()))
+    try:
+        return sealed_bytes("payload", tensors, header)
+    except (KeyError, ValueError, safetensors.SafetensorError) as error:
+        unknown = [name for name, tensor in tensors.items() if str(tensor.dtype) in str(error)]
+        raise PayloadError(f"safetensors cannot hold {unknown}: {error}") from None
 
 
 def from_bytes(data: bytes) -> tuple[Params, dict[str, Any]]:
@@ -100,14 +53,14 @@ def from_bytes(data: bytes) -> tuple[Params, dict[str, Any]]:
             f"or past the limit of {MAX_HEADER_BYTES:,} bytes."
         )
     try:
-        checksum_at = data.find(_CHECKSUM_FIELD, 0, end)
-        if checksum_at >= 0:
-            _verify(data, checksum_at + len(_CHECKSUM_FIELD))
+        is_sealed = data.find(CHECKSUM_FIELD, 0, end) >= 0
+        if is_sealed and not checksum_matches(data):
+            raise PayloadError("The payload is truncated or corrupt: its checksum does not match.")
         metadata = _READER.decode(data[8:end].decode()).get("__metadata__") or {}
         header = {}
         if HEADER_KEY in metadata:
             header = parse_header(metadata, "payload", "The payload")
-            if checksum_at < 0:
+            if not is_sealed:
                 raise PayloadError("The payload is corrupt: its header has no checksum.")
         return safetensors.torch.load(data), header
     except InputError as error:
@@ -136,26 +89,14 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        digest.update(_raw(weights[name]))
+        flat = weights[name].detach().cpu().resolve_conj().reshape(-1).contiguous()
+        digest.update(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
     return digest.hexdigest()[:16]
-
-
-def _raw(tensor: Tensor) -> bytes:
-    if tensor.dtype in _NUMPY_VIEWS:
-        tensor = tensor.detach().view(_NUMPY_VIEWS[tensor.dtype])
-    return tensor.numpy(force=True).tobytes()
 
 
 def _check_size(size: int) -> None:
     if size > MAX_PAYLOAD_BYTES:
         raise PayloadError(f"The payload has {size:,} bytes. The limit is {MAX_PAYLOAD_BYTES:,}.")
-
-
-def _verify(data: bytes, start: int) -> None:
-    end = start + len(_BLANK)
-    checksum = zlib.crc32(memoryview(data)[end:], zlib.crc32(data[:start] + _BLANK))
-    if b"%08x" % checksum != data[start:end]:
-        raise PayloadError("The payload is truncated or corrupt: its checksum does not match.")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -166,4 +107,3 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _READER = json.JSONDecoder(object_pairs_hook=_without_duplicates)
-_WRITER = json.JSONEncoder(separators=(",", ":"), check_circular=False)

@@ -17,6 +17,7 @@ from meta import Params
 from ..errors import InputError
 from ..inputs import ImageInput, Inputs
 from ..registry import Component, Registry
+from ..tasks.task import Task
 from ..training.examples import Examples, ImageExamples
 
 MAX_POOL_IMAGES = 500
@@ -33,6 +34,8 @@ class LoadedData(ABC):
 
     class_names: Sequence[str]
     credit: str
+    test_is_public: ClassVar[bool] = True
+    """Whether the test examples are free of anything that a client holds."""
 
     @property
     @abstractmethod
@@ -46,6 +49,10 @@ class LoadedData(ABC):
     @abstractmethod
     def shard(self, rows: Tensor) -> Examples:
         """What a client that holds `rows` can train on."""
+
+    def part_of_shard(self, rows: np.ndarray, positions: Tensor) -> Examples:
+        """The examples at `positions` of the client that holds `rows`."""
+        return self.shard(torch.from_numpy(rows)).subset(positions)
 
     @abstractmethod
     def test_examples(self) -> Examples: ...
@@ -113,6 +120,10 @@ class ImageData(LoadedData):
     def shard(self, rows: Tensor) -> ImageExamples:
         return self.train.subset(rows)
 
+    def part_of_shard(self, rows: np.ndarray, positions: Tensor) -> ImageExamples:
+        # Each row is an example, so the rest of the shard need not be copied.
+        return self.shard(torch.from_numpy(rows[positions.numpy()]))
+
     def test_examples(self) -> ImageExamples:
         return self.test
 
@@ -149,6 +160,10 @@ class Dataset(Component):
     def load(self, root: Path) -> LoadedData:
         """Read the data. `root` is the folder for downloads and for relative paths."""
 
+    def load_for(self, root: Path, task: Task) -> LoadedData:
+        """Override this where the task decides whether targets are read as classes or numbers."""
+        return self.load(root)
+
     @classmethod
     def recognise(cls, value: Any) -> "Dataset | None":
         """This dataset, if `value` is a path or an object that it reads.
@@ -170,12 +185,3 @@ def _recognise(value: Any) -> Dataset | None:
 
 
 DATASETS: Registry[Dataset] = Registry("dataset", Dataset, _recognise)
-
-
-def part_of_shard(data: LoadedData, rows: np.ndarray, positions: Tensor) -> Examples:
-    """The examples at `positions` of a client's shard, without copying the rest where possible."""
-    if type(data) is not ImageData:
-        return data.shard(torch.from_numpy(rows)).subset(positions)
-    chosen, train = torch.from_numpy(rows[positions.numpy()]), data.train
-    images, labels = train.images.index_select(0, chosen), train.labels.index_select(0, chosen)
-    return ImageExamples(images, labels, train.inputs)

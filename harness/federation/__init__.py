@@ -1,4 +1,4 @@
-"""A federation: its settings, its two Flower apps, and their checkpoint."""
+"""A federation: its settings, its server, its clients and their checkpoint."""
 
 from .. import flower
 

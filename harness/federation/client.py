@@ -1,134 +1,159 @@
-"""The ClientApp."""
+"""Any client of a federation: a call in, an answer out, and nothing kept between two."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
 
 from meta import Params
 
-from ..flower.internals import unchecked
-from ..flower.records import only_arrays
-from ..flower.state import ClientState, checkpointed_state
-from ..flower.uplink import Broadcast, encode_reply, partition_id, server_round, sign
+from ..algorithms.algorithm import ClientContext, ClientResult
+from ..channel.compressor import check_shapes
+from ..channel.messages import Broadcast, encode, joined
+from ..channel.payload import from_bytes, to_bytes
+from ..errors import InputError
+from ..models.state import load_tensors_into, named_tensors, same_values
 from ..randomness import borrowed_torch_generator, derive_seed, torch_stream
-from ..training.evaluation import evaluate
-from ..training.local import LocalTraining, take_steps, trainable_parameters
+from ..storage import under_prefix, with_prefix
+from ..tasks.evaluation import evaluate
+from ..training.examples import Examples
+from ..training.local import Correction, LocalTraining
 from ..training.optimizers import build_optimizer
-from ..training.rules import PerFedAvg
-from ..training.simple import SimpleOptimizer
 from ..trees import pack, unpack
+from .calls import Answer, Call
 from .federation import Federation
 from .reuse import Attributes
 
 _ADAPTATION_RATE = 0.05
+_LOCAL = "statistics"
+"""The part of a client's state that holds its local tensors, weights among them."""
 
 
-class Worker:
+class Client:
     """Plays any client of a federation, one call at a time, on one model."""
 
     def __init__(self, federation: Federation) -> None:
-        self._federation = federation
+        self.federation = federation
         self._config = federation.config
-        self._model = federation.new_model().train()
-        self._buffers = dict(self._model.named_buffers())
-        tensors = dict(self._model.named_parameters()) | self._buffers
-        self._tensors = {name: tensor.detach() for name, tensor in tensors.items()}
-        self._trained = trainable_parameters(self._model)
-        self._fresh = {n: t.clone() for n, t in self._tensors.items() if n not in self._trained}
+        self._model = federation.new_model()
+        self._tensors = named_tensors(self._model)
+        self._fresh = {n: t.clone() for n, t in self._tensors.items() if n not in federation.shared}
+        buffers = dict(self._model.named_buffers())
+        self._constant_buffers = [n for n in buffers if n not in federation.roles.statistics]
         self._attributes = Attributes(self._model)
-        self._optimizer: torch.optim.Optimizer | None = None
-        self._last: tuple[ArrayRecord, Broadcast] | None = None
 
-    def train(self, message: Message, context: Context) -> Message:
-        federation, config = self._federation, self._config
-        when = server_round(message), partition_id(context)
-        state = ClientState(context)
-        broadcast = self._receive(message, state)
-        examples = federation.draw(client=when[1], server_round=when[0])
-        optimizer = self._optimizer_with(state.get("optimizer"))
-        for group in optimizer.param_groups:
-            group["lr"] = federation.rate(when[0])
-        secret = torch_stream(config.seed, "training", *when)
-        dropout = derive_seed(config.seed, "dropout", *when)
-        with self._attributes, borrowed_torch_generator(dropout, federation.device):
-            take_steps(federation.training, self._model, self._trained, examples, optimizer, secret)
-        if config.keep_optimizer_state:
-            state.put("optimizer", pack(optimizer.state_dict()))
-        if config.batch_norm == "local":
-            state.put("statistics", self._buffers)
+    def __call__(self, call: Call) -> Answer:
+        try:
+            state = from_bytes(call.state)[0] if call.state else {}
+            return self._train(call, state) if call.kind == "train" else self._adapt(call, state)
+        except Exception as error:  # A failed client is left out, and the others go on.
+            return Answer(error=f"{type(error).__name__}: {error}")
 
-        seed = derive_seed(config.seed, "channel", *when)
-        content = RecordDict()
-        content["arrays"] = encode_reply(broadcast, self._tensors, state, seed)
-        # No training loss: it would leak, and no epsilon would cover it.
-        content["metrics"] = unchecked(
-            MetricRecord, {"num-examples": len(examples), "num-clients": 1}
+    def _train(self, call: Call, state: Params) -> Answer:
+        federation, config, when = self.federation, self._config, (call.round, call.client)
+        examples = federation.draw(call.client, call.round)
+        training = federation.training_in(call.round)
+        generator = torch_stream(config.seed, "training", *when)
+        kept = under_prefix("optimizer", state)
+
+        def train(weights: Params, examples: Examples, correction: Correction | None) -> Params:
+            load_tensors_into(self._tensors, weights)
+            optimizer = build_optimizer(self._model, training.optimizer)
+            if kept:
+                optimizer.load_state_dict(unpack(kept))
+                for group in optimizer.param_groups:
+                    group["lr"] = training.optimizer.learning_rate
+            training.run(
+                self._model,
+                examples,
+                loss_fn=federation.task.loss_fn,
+                optimizer=optimizer,
+                secret=generator,
+                defences=config.defences,
+                correction=correction,
+            )
+            if config.keep_optimizer_state:
+                kept.update(pack(optimizer.state_dict()))
+            return {name: start - self._tensors[name] for name, start in weights.items()}
+
+        context = ClientContext(call.client, call.round, generator, training, train)
+        broadcast, own = self._on_device(call.broadcast), under_prefix("algorithm", state)
+        own = {name: tensor.to(federation.device) for name, tensor in own.items()}
+        with self._playing(call, state, derive_seed(config.seed, "dropout", *when)):
+            result = federation.algorithm.client_update(broadcast, own, examples, context)
+        self._check(result, broadcast)
+
+        files, residual = encode(
+            call.broadcast,
+            federation.channel,
+            {n: t.detach().cpu() for n, t in joined(result.update, result.extras).items()},
+            self._tensors,
+            seed=derive_seed(config.seed, "channel", *when),
+            residual=under_prefix("residual", state) or None,
         )
-        sign(content, context)
-        state.save()
-        return Message(content, reply_to=message)
+        state = {
+            **with_prefix("optimizer", kept),
+            **with_prefix(_LOCAL, {name: self._tensors[name] for name in federation.local}),
+            **with_prefix("algorithm", result.state),
+            **with_prefix("residual", residual or {}),
+        }
+        # A state that has become empty must still replace the last one.
+        stored = to_bytes(state) if state or call.state else None
+        metrics = {name: float(value) for name, value in result.metrics.items()}
+        return Answer(files, len(examples), stored, metrics)
 
-    def personalise(self, message: Message, context: Context) -> Message:
+    def _adapt(self, call: Call, state: Params) -> Answer:
         """Score the global model on this client's held-out examples, before and after adapting."""
-        settings, device = self._config.personalisation, self._federation.device
+        federation, settings = self.federation, self._config.personalisation
         assert settings is not None
-        client = partition_id(context)
-        self._receive(message, ClientState(context))
-        own, held_out = self._federation.split(client)
-        rule = self._federation.training.rule
-        rate = rule.inner_lr if isinstance(rule, PerFedAvg) else _ADAPTATION_RATE
+        own, held_out = federation.split(call.client)
+        usual_rate = getattr(federation.training.rule, "inner_lr", _ADAPTATION_RATE)
         adaptation = LocalTraining(
-            optimizer={"optimizer": "simple", "learning_rate": settings.learning_rate or rate},
+            optimizer={
+                "optimizer": "simple",
+                "learning_rate": settings.learning_rate or usual_rate,
+            },
             batch_size=None,
             epochs=settings.steps,
         )
-        seed = derive_seed(self._config.seed, "adapt", client)
-        with self._attributes, borrowed_torch_generator(seed, device):
-            before = evaluate(self._model, held_out, device)
-            adaptation.run(self._model, own.subset(slice(settings.examples)).to(device))
-            after = evaluate(self._model, held_out, device)
-        scores = MetricRecord({"before": before.accuracy, "after": after.accuracy})
-        return Message(RecordDict({"metrics": scores}), reply_to=message)
+        task, device = federation.task, federation.device
+        with self._playing(call, state, derive_seed(self._config.seed, "adapt", call.client)):
+            load_tensors_into(self._tensors, call.broadcast.weights)
+            before = evaluate(self._model, task, held_out, device)
+            if len(own) >= federation.fewest_examples:
+                examples = own.subset(slice(settings.examples)).to(device)
+                adaptation.run(self._model, examples, loss_fn=task.loss_fn)
+            after = evaluate(self._model, task, held_out, device)
+        scores = {f"unadapted_{name}": value for name, value in before.items()}
+        return Answer(metrics=scores | {f"personal_{name}": value for name, value in after.items()})
 
-    def _optimizer_with(self, kept: Params | None) -> torch.optim.Optimizer:
-        # Plain SGD is as good as new. Another optimizer may remember things outside its `state`.
-        plain = type(self._optimizer) in (torch.optim.SGD, SimpleOptimizer)
-        if self._optimizer is None or not plain or self._optimizer.state:
-            self._optimizer = build_optimizer(self._model, self._federation.training.optimizer)
-        if kept:
-            self._optimizer.load_state_dict(unpack(kept))
-        return self._optimizer
+    @contextmanager
+    def _playing(self, call: Call, state: Params, seed: int) -> Iterator[None]:
+        """The model as this client has it, but for the shared weights."""
+        own = {n: t for n, t in under_prefix(_LOCAL, state).items() if n in self.federation.local}
+        load_tensors_into(self._tensors, self._fresh | call.broadcast.statistics | own)
+        with self._attributes, borrowed_torch_generator(seed, self.federation.device):
+            yield
 
-    def _receive(self, message: Message, state: ClientState) -> Broadcast:
-        record = only_arrays(message.content)[1]
-        if self._last is None or self._last[0] != record:
-            self._last = record, Broadcast.read(record, self._federation.channel, self._buffers)
-        broadcast = self._last[1]
-        untrained = self._fresh | broadcast.statistics | (state.get("statistics") or {})
-        for name, value in (untrained | broadcast.weights).items():
-            self._tensors[name].copy_(value)
-        return broadcast
+    def _on_device(self, broadcast: Broadcast) -> Broadcast:
+        device = self.federation.device
+        return replace(
+            broadcast,
+            weights={name: t.to(device) for name, t in broadcast.weights.items()},
+            extras={name: t.to(device) for name, t in broadcast.extras.items()},
+        )
 
-
-def client_app(worker: Callable[[Context], Worker]) -> ClientApp:
-    """The app of every client. `worker` finds the one that serves this process."""
-    app = ClientApp(mods=[checkpointed_state])
-
-    @app.query()
-    def identify(message: Message, context: Context) -> Message:
-        worker(context)  # So that a worker that cannot load the data says so before round 1.
-        content = RecordDict()
-        sign(content, context)
-        return Message(content, reply_to=message)
-
-    @app.train()
-    def train(message: Message, context: Context) -> Message:
-        return worker(context).train(message, context)
-
-    @app.evaluate()
-    def personalise(message: Message, context: Context) -> Message:
-        return worker(context).personalise(message, context)
-
-    return app
+    @torch.no_grad()
+    def _check(self, result: ClientResult, broadcast: Broadcast) -> None:
+        if not self.federation.algorithm.only_trains:
+            for part, like in (("update", broadcast.weights), ("extras", broadcast.extras)):
+                shapes = {name: tensor.shape for name, tensor in getattr(result, part).items()}
+                check_shapes(shapes, like, f"The client algorithm's {part}")
+        for name in self._constant_buffers:
+            if not same_values(self._tensors[name], self._fresh[name]):
+                raise InputError(
+                    f"Training changed the buffer {name!r}, which a trial on test examples left "
+                    "alone, so it was taken for a constant. Write to it in every training step, if "
+                    "only with add_(0), and it will travel."
+                )

@@ -4,18 +4,30 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from ..aggregation.aggregator import AGGREGATORS, Aggregator
+from ..algorithms.algorithm import ClientAlgorithm
+from ..algorithms.fedavg import FedAvg
 from ..channel.channel import Channel
 from ..data.dataset import DATASETS, Dataset
 from ..data.partitions import IID, PARTITIONS, Partition
 from ..models.architecture import MODELS, Architecture
 from ..plugins import defining_files, load_files
 from ..registry import Component, SettingError
+from ..tasks.classification import Classification
+from ..tasks.task import TASKS, Task
 from ..training.local import LocalTraining
 from ..training.optimizers import OPTIMIZERS
 from .defaults import with_dataset_defaults
-from .strategies import STRATEGIES, FedAvg, StrategySettings
+from .strategies import STRATEGIES
 
 MAX_CLIENTS = MAX_ROUNDS = 10_000_000
 MAX_THREADS = 1024
@@ -74,7 +86,7 @@ class FederationConfig(Channel):
         dataset: A name, a path, or a table with a name and settings; so are the next three.
         partition: How clients share the data.
         model: What they train.
-        strategy: How the server aggregates.
+        strategy: A client algorithm, or an aggregator for FedAvg's clients.
         clients: How many there are.
         clients_per_round: How many are sampled. By default, all.
         max_examples: A client trains on at most this many of its examples, drawn anew each round.
@@ -94,12 +106,16 @@ class FederationConfig(Channel):
         ray_address: An existing Ray cluster to run on.
         plugins: Python files that register components of your own.
         threads: torch's, for each client. Weights repeat bit for bit only at equal counts.
+        task: The loss and the metrics.
+        aggregator: Replaces the one that the client algorithm brings.
     """
 
     dataset: Annotated[Dataset, DATASETS.field()] = Field(default="digits", validate_default=True)
     partition: Annotated[Partition, PARTITIONS.field()] = Field(default_factory=IID)
     model: Annotated[Architecture, MODELS.field()] = Field(default="cnn", validate_default=True)
-    strategy: Annotated[StrategySettings, STRATEGIES.field()] = Field(default_factory=FedAvg)
+    strategy: Annotated[ClientAlgorithm | Aggregator, STRATEGIES.field()] = Field(
+        default_factory=FedAvg
+    )
     clients: Annotated[int, Field(gt=0, le=MAX_CLIENTS)] = 10
     clients_per_round: PositiveInt | None = None
     max_examples: PositiveInt | None = None
@@ -115,10 +131,17 @@ class FederationConfig(Channel):
     seed: NonNegativeInt = 0
     data: Path | None = None
     device: str = "cpu"
-    engine: Literal["embedded", "ray"] = "embedded"
+    engine: Annotated[str, AfterValidator(str.lower)] = "embedded"
     ray_address: str | None = None
     threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
     plugins: tuple[Path, ...] = ()
+    # Settings that format 1 lacked are stored only when used, so that its runs still compare equal.
+    task: Annotated[Task, TASKS.field()] = Field(
+        default_factory=Classification, exclude_if=lambda task: type(task) is Classification
+    )
+    aggregator: Annotated[Aggregator, AGGREGATORS.field()] | None = Field(
+        default=None, exclude_if=lambda aggregator: aggregator is None
+    )
 
     def __init__(self, /, **settings: Any) -> None:
         # First, since the other settings may name what these register.
@@ -139,17 +162,35 @@ class FederationConfig(Channel):
             raise SettingError("ray_address", 'this needs engine = "ray".')
         if self.batch_norm == "local" and "statistics" in self.capture.grants:
             raise SettingError("capture.grants", "local statistics never reach the server.")
-        self.strategy.client_training(self.training)
-        if self.personalisation is None and self.strategy.personalises:
+        algorithm, _, _ = self.parts()
+        if self.personalisation is None and algorithm.personalises:
             self.__dict__["personalisation"] = Personalisation()
         return self
 
+    def parts(self) -> tuple[ClientAlgorithm, Aggregator, LocalTraining]:
+        """What `strategy` and `aggregator` come to, and the clients' training under both."""
+        if isinstance(self.strategy, ClientAlgorithm):
+            algorithm, aggregator = self.strategy, self.aggregator or self.strategy.aggregator()
+        elif self.aggregator is None:
+            algorithm, aggregator = FedAvg(), self.strategy
+        else:
+            raise SettingError("aggregator", "the strategy is already an aggregator. Keep one.")
+        training = aggregator.client_training(algorithm.client_training(self.training))
+        return algorithm, aggregator, training
+
+    def components(self) -> list[Component]:
+        """Every one that decides the weights."""
+        optimizer = OPTIMIZERS.build(self.training.optimizer.optimizer)
+        return [
+            *(self.dataset, self.partition, self.model, self.training.rule, self.strategy),
+            *(optimizer, self.compressor, *self.defences, self.task),
+            *filter(None, [self.aggregator]),
+        ]
+
     def source_files(self) -> list[Path]:
         """The user's code that decides the weights."""
-        parts = self.dataset, self.partition, self.model, self.strategy, self.training.rule
-        optimizer = OPTIMIZERS.build(self.training.optimizer.optimizer)
-        used = *parts, optimizer, self.compressor, *self.defences
-        return sorted({*self.model.source_files(), *(f for c in used for f in defining_files(c))})
+        files = {file for component in self.components() for file in defining_files(component)}
+        return sorted(files.union(self.model.source_files()))
 
     @property
     def channel(self) -> Channel:

@@ -1,19 +1,27 @@
 """A federation's data, model and schedule: all that follows from its config and seed."""
 
-from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.dataset import LoadedData, data_root, part_of_shard
+from ..aggregation.aggregator import ServerState
+from ..channel.messages import for_the_wire
+from ..data.dataset import LoadedData, data_root
 from ..devices import usable_device
-from ..errors import InputError
+from ..errors import suggest
 from ..models.architecture import Blueprint
-from ..randomness import borrowed_torch_generator, numpy_stream, torch_stream
+from ..models.state import check_real, for_training, named_tensors
+from ..randomness import numpy_stream, torch_stream
 from ..registry import SettingError
-from ..training.examples import IGNORED, Examples
+from ..tasks.task import is_labelled
+from ..training.examples import Examples
+from ..training.local import LocalTraining
 from .config import FederationConfig
+from .trial import check_model, fewest_examples, roles_in, with_whole_batches
+
+_MOST_UNREMARKED_CLASSES = 50
 
 
 class Federation:
@@ -22,42 +30,48 @@ class Federation:
     The server and every worker build one from the same config, and agree on all of it.
 
     Attributes:
-        buffers_change: Whether a forward pass in train mode writes to the model's buffers.
+        task: The config's, with its open settings fitted to the test set.
+        metrics: The names of the task's metrics.
+        roles: Which of the model's tensors are trained, and which are statistics.
+        local: The names of those that each client keeps to itself.
+        shared: The names of those that the server sends.
+        fewest_examples: The smallest batch that the model trains on.
+        caveats: Sentences on settings that may not do what the user expects.
     """
 
     def __init__(self, config: FederationConfig, data: LoadedData | None = None) -> None:
         self.config = config
         self.channel = config.channel
-        self.training = config.strategy.client_training(config.training)
+        self.algorithm, self.aggregator, self.training = config.parts()
         self.device = usable_device(config.device)
-        self.data = data or config.dataset.load(data_root(config.data))
-        rng = numpy_stream(config.seed, "partition")
-        self.shards = config.partition.split(self.data, config.clients, rng)
-        self.blueprint = Blueprint(
-            architecture=config.model, inputs=self.data.inputs, classes=len(self.data.class_names)
-        )
-        labelled = self.data.row_labels.numpy() != IGNORED
-        self._counts = [int(labelled[rows].sum()) for rows in self.shards]
-        self.active = np.flatnonzero(self._counts)
-        self.clients_per_round = config.clients_per_round or len(self.active)
-        if not 0 < self.clients_per_round <= len(self.active):
-            raise SettingError(
-                "clients_per_round", f"only {len(self.active)} clients hold labelled examples."
-            )
-        for server_round in config.capture.rounds:
-            self.captured(server_round)
-        if config.personalisation and not self.measured_clients():
-            raise SettingError("personalisation", "no client has examples enough to hold one out.")
-        self.buffers_change = False
-        self._check_model()
+        self.data = data or config.dataset.load_for(data_root(config.data), config.task)
+        self.caveats: list[str] = []
+        self._share_out()
+        self._fit_task()
+        self._try_model()
+        self.initial_server_state()
 
     def new_model(self) -> nn.Module:
-        """The global model before round 1."""
-        return self.blueprint.build(self.config.seed).to(self.device)
+        """The global model before round 1, in the mode that clients train it in."""
+        return for_training(self.blueprint.build(self.config.seed).to(self.device))
 
-    def rate(self, server_round: int) -> float:
-        """The clients' learning rate in a round."""
-        return self.training.optimizer.learning_rate * self.config.rate_decay ** (server_round - 1)
+    def initial_server_state(self) -> ServerState:
+        tensors = named_tensors(self.new_model())
+        weights = for_the_wire({n: tensors[n] for n in self.roles.trained if n in self.shared})
+        extras = for_the_wire(self.algorithm.initial_extras(weights))
+        server = ServerState(0, len(self.active), weights, extras)
+        return replace(
+            server, memory=self.aggregator.initial_memory(server, self.clients_per_round)
+        )
+
+    def training_in(self, server_round: int) -> LocalTraining:
+        """With that round's learning rate."""
+        optimizer = self.training.optimizer
+        rate = optimizer.learning_rate * self.config.rate_decay ** (server_round - 1)
+        if rate == optimizer.learning_rate:
+            return self.training
+        optimizer = optimizer.model_copy(update={"learning_rate": rate})
+        return self.training.model_copy(update={"optimizer": optimizer})
 
     def sample(self, server_round: int) -> list[int]:
         """The clients of a round, in order."""
@@ -74,10 +88,10 @@ class Federation:
             if capture.count > len(sampled):
                 raise SettingError("capture.count", f"a round has only {len(sampled)} clients.")
             return sampled[: capture.count]
-        for client in set(capture.clients) - set(sampled):
+        if absent := set(capture.clients) - set(sampled):
             raise SettingError(
                 "capture.clients",
-                f"client {client} takes no part in round {server_round}. "
+                f"client {min(absent)} takes no part in round {server_round}. "
                 f"These do: {', '.join(map(str, sampled[:20]))}.",
             )
         return sorted(capture.clients)
@@ -104,7 +118,7 @@ class Federation:
             order = order[: self.config.max_examples]
         if self.config.personalisation:
             order = self._holdout_order(client)[order]
-        return part_of_shard(self.data, self.shards[client], order).to(self.device)
+        return self.data.part_of_shard(self.shards[client], order).to(self.device)
 
     def split(self, client: int) -> tuple[Examples, Examples]:
         """A client's training examples, and those that it holds out."""
@@ -116,41 +130,77 @@ class Federation:
         stream = torch_stream(self.config.seed, "holdout", client)
         return torch.randperm(self._counts[client], generator=stream)
 
-    @torch.no_grad()
-    def _check_model(self) -> None:
-        model = self.new_model().train()
+    def _share_out(self) -> None:
+        config = self.config
+        self.shards = config.partition.split(
+            self.data, config.clients, numpy_stream(config.seed, "partition")
+        )
+        labelled = is_labelled(self.data.row_labels).numpy()
+        self._counts = [int(labelled[rows].sum()) for rows in self.shards]
+        self.active = np.flatnonzero(self._counts)
+        self.clients_per_round = config.clients_per_round or len(self.active)
+        if not 0 < self.clients_per_round <= len(self.active):
+            raise SettingError(
+                "clients_per_round", f"only {len(self.active)} clients hold labelled examples."
+            )
+        for server_round in config.capture.rounds:
+            self.captured(server_round)
+        if config.personalisation and not self.measured_clients():
+            raise SettingError("personalisation", "no client has examples enough to hold one out.")
+
+    def _fit_task(self) -> None:
+        config, names = self.config, self.data.class_names
+        outputs = config.task.output_size(self.data.row_labels, names)
+        self.task = config.task.fitted(self.data.test_examples().labels)
+        self.blueprint = Blueprint(
+            architecture=config.model, inputs=self.data.inputs, classes=outputs
+        )
+        is_default = "task" not in config.model_fields_set
+        are_numbers = all(name.lstrip("-").removesuffix(".0").isdecimal() for name in names)
+        if is_default and are_numbers and len(names) > _MOST_UNREMARKED_CLASSES:
+            self.caveats.append(
+                f"The targets are whole numbers, here taken for {len(names):,} classes. If they "
+                'are amounts, set task = "regression". Setting task = "classification" ends this '
+                "warning."
+            )
+
+    def _try_model(self) -> None:
+        config, model = self.config, self.new_model()
         self.training.check(model)
-        if self.config.capture.rounds and torch.bfloat16 in {p.dtype for p in model.parameters()}:
+        if config.capture.rounds and torch.bfloat16 in {p.dtype for p in model.parameters()}:
             raise SettingError(
                 "capture", "a bfloat16 model's updates travel as float32, and cannot be captured."
             )
-        buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
-        if not buffers:
-            if "statistics" in self.config.capture.grants:
-                raise SettingError("capture.grants", "this model has no statistics to grant.")
-            if self.config.batch_norm == "local":
+        examples = self.data.test_examples().subset(slice(2)).to(self.device)
+        self.metrics = check_model(model, self.task, examples, self.blueprint.classes)
+        largest = max(map(self.training_count, self.active.tolist()))
+        largest = min(largest, config.max_examples or largest)
+        self.fewest_examples = fewest_examples(model, examples)
+        self.training = with_whole_batches(self.training, self.fewest_examples, largest)
+        self.roles = roles_in(model, self.task, examples, len(self.training.schedule(largest)))
+        self._choose_local(model)
+
+    def _choose_local(self, model: nn.Module) -> None:
+        config, roles, tensors = self.config, self.roles, named_tensors(model)
+        changing = (*roles.trained, *roles.statistics)
+        check_real({name: tensors[name] for name in changing})
+        local = set(self.algorithm.local_weights(model))
+        if unknown := sorted(local - tensors.keys()):
+            raise SettingError(
+                "strategy", f"the model has no {unknown[0]!r}. {suggest(unknown[0], tensors)}"
+            )
+        if config.batch_norm == "local":
+            if not dict(model.named_buffers()):
                 raise SettingError("batch_norm", "this model has no statistics to keep local.")
-        inputs, targets = self.data.test_examples().subset(slice(2)).to(self.device).batch()
-        with borrowed_torch_generator(0, self.device):
-            try:
-                outputs = [model.eval()(inputs)]
-            except Exception as error:
-                raise InputError(f"model: it fails on this dataset's examples: {error}") from error
-            with suppress(Exception):  # So small a batch may fail where a client's would not.
-                outputs.append(model.train()(inputs))
-        self.buffers_change = any(
-            name not in buffers or not buffer.equal(buffers[name])
-            for name, buffer in model.named_buffers()
-        )
-        for mode, output in zip(("eval", "train"), outputs, strict=False):
-            if not isinstance(output, Tensor):
-                raise InputError(
-                    f"model: in {mode} mode it returns a {type(output).__name__}. "
-                    "Wrap it in a module that returns the class scores alone."
-                )
-        shape = tuple(outputs[0].shape)
-        if len(shape) != 2 or shape[0] != len(targets) or shape[1] < self.blueprint.classes:
-            raise InputError(
-                f"model: it must return a score for each of {self.blueprint.classes} classes, "
-                f"but gives the shape {shape} for {len(targets)} examples."
+            local.update(roles.statistics)
+        self.local = tuple(name for name in changing if name in local)
+        self.shared = frozenset(changing) - local
+        if self.shared.isdisjoint(roles.trained):
+            raise SettingError("strategy", "it keeps every weight local, so nothing is shared.")
+        if "statistics" in config.capture.grants and self.shared.isdisjoint(roles.statistics):
+            raise SettingError("capture.grants", "this model has no statistics to grant.")
+        if local.intersection(roles.trained):
+            self.caveats.append(
+                "Clients keep some weights to themselves. The global model has those as they were "
+                "initialised, so judge it by the scores on clients' own data."
             )

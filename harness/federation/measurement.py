@@ -1,67 +1,63 @@
 """How good the global model is: on the test set, and on each client's own held-out examples."""
 
 import math
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Iterable
+from statistics import fmean
+from typing import Any
 
 import torch
-from flwr.app import Message, RecordDict
 from torch import nn
-from torch.optim.swa_utils import update_bn
-
-from meta import Params
 
 from ..errors import RunError
-from ..flower.nodes import Nodes
-from ..flower.records import to_record
+from ..models.state import tracking_norms
 from ..randomness import borrowed_torch_generator, derive_seed, torch_stream
-from ..training.evaluation import evaluate
+from ..tasks.evaluation import evaluate
+from .calls import Answer
 from .federation import Federation
-
-_CLIENTS_AT_ONCE = 50
 
 
 def global_scores(federation: Federation, model: nn.Module, server_round: int) -> dict[str, Any]:
-    """Test accuracy and loss.
+    """The task's metrics and loss on the test set.
 
     Where clients keep their statistics, the server has none. It then estimates them on the test
     inputs, without labels, and leaves them in `model`.
     """
     seed, device = federation.config.seed, federation.device
-    test = federation.data.test_examples()
     with borrowed_torch_generator(derive_seed(seed, "evaluate", server_round), device):
-        if federation.config.batch_norm == "local":
-            # Shuffled, since a batch of one class would give that class's statistics.
-            order = torch.randperm(len(test), generator=torch_stream(seed, "statistics"))
-            parts = order.tensor_split(len(test.evaluation_batches()))
-            update_bn((test.subset(part).to(device).batch() for part in parts), model)
-        result = evaluate(model, test, device)
+        if not federation.shared.issuperset(federation.roles.statistics):
+            _estimate_statistics(federation, model)
+        scores = evaluate(model, federation.task, federation.data.test_examples(), device)
+    return {name: value if math.isfinite(value) else None for name, value in scores.items()}
+
+
+def personal_scores(answers: Iterable[tuple[int, Answer]]) -> dict[str, Any]:
+    """Scores on held-out examples before and after adapting, as means over clients."""
+    scores = []
+    for client, answer in answers:
+        if answer.error is not None:
+            raise RunError(f"Client {client} could not adapt: {answer.error}")
+        scores.append(answer.metrics)
+    return mean_metrics(scores) | {"personal_clients": len(scores)}
+
+
+def mean_metrics(scores: list[dict[str, float]]) -> dict[str, float | None]:
+    """Over the clients for which each is defined: one that holds a single class has no AUC."""
+    names = dict.fromkeys(name for own in scores for name in own)
+    defined = {n: [own[n] for own in scores if not math.isnan(own.get(n, math.nan))] for n in names}
     return {
-        "accuracy": result.accuracy,
-        "loss": result.loss if math.isfinite(result.loss) else None,
+        name: fmean(values) if values and all(map(math.isfinite, values)) else None
+        for name, values in defined.items()
     }
 
 
-def personal_scores(
-    federation: Federation,
-    state: Params,
-    nodes: Nodes,
-    exchange: Callable[[list[Message]], list[Message]],
-) -> dict[str, Any]:
-    """Accuracy on held-out examples before and after adapting, as a mean over clients."""
-    content = RecordDict({"arrays": to_record(state)})
-    clients = federation.measured_clients()
-    before, after = [], []
-    for start in range(0, len(clients), _CLIENTS_AT_ONCE):
-        batch = clients[start : start + _CLIENTS_AT_ONCE]
-        for reply in exchange([Message(content, nodes.node_of[c], "evaluate") for c in batch]):
-            if reply.has_error():
-                client = nodes.client_of[reply.metadata.src_node_id]
-                raise RunError(f"Client {client} could not adapt: {reply.error.reason}")
-            before.append(cast(float, reply.content["metrics"]["before"]))
-            after.append(cast(float, reply.content["metrics"]["after"]))
-    return {
-        "unadapted_accuracy": math.fsum(before) / len(clients),
-        "personal_accuracy": math.fsum(after) / len(clients),
-        "personal_clients": len(clients),
-    }
+@torch.no_grad()
+def _estimate_statistics(federation: Federation, model: nn.Module) -> None:
+    for norm in tracking_norms(model).values():
+        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+            norm.reset_running_stats()
+            norm.momentum = None  # A plain mean over the batches.
+    test = federation.data.test_examples()
+    # Shuffled, since a batch of one class would give that class's statistics.
+    order = torch.randperm(len(test), generator=torch_stream(federation.config.seed, "statistics"))
+    for part in order.tensor_split(len(test.evaluation_batches())):
+        model(test.subset(part).to(federation.device).batch()[0])

@@ -1,4 +1,4 @@
-"""What serves any Flower app: the channel's mod and wrapper, and the embedded engine."""
+"""All that meets Flower: its strategies, and the channel's two ends for a user's own app."""
 
 import os
 

@@ -2,41 +2,45 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from flwr.app import Array, ArrayRecord, RecordDict
 from torch import Tensor
 
 from meta import Params
 
+from ..channel.messages import for_the_wire
 from ..errors import InputError
-from .internals import array_of_bytes, unchecked
 
 _BYTES = "metamonkey.safetensors"
 
 
 def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
-    record = ArrayRecord()
-    for name, tensor in tensors.items():
-        # NumPy has no bfloat16, and float32 holds each of its values.
-        wide = tensor.float() if tensor.dtype == torch.bfloat16 else tensor
-        record[name] = Array.from_numpy_ndarray(wide.detach().cpu().numpy())
-    return record
+    arrays = for_the_wire(dict(tensors))
+    return ArrayRecord({name: Array(tensor.numpy()) for name, tensor in arrays.items()})
 
 
 def to_tensors(record: ArrayRecord) -> Params:
     return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
 
 
-def cast_like(tensors: Params, like: Params) -> Params:
-    """Undo the strategies' habit of returning float64, for counters too."""
-    return {
-        name: (t if like[name].is_floating_point() else t.double().round()).to(like[name].dtype)
-        for name, t in tensors.items()
-    }
+def final_weights(start: Params, update: Params) -> ArrayRecord:
+    """A client's weights as a strategy takes them.
+
+    They are in float64, since strategies subtract whole weights from one another: in float32,
+    Krum's distances between small updates are mostly rounding.
+    """
+    final = {name: np.asarray((t.double() - update[name]).numpy()) for name, t in start.items()}
+    if not any(tensor.any() for tensor in update.values()):
+        # Flower's clipping divides by the update's norm. This step is below any model's precision.
+        for array in final.values():
+            array += np.maximum(np.spacing(np.abs(array)), 1e-100)
+    return ArrayRecord({name: Array(array) for name, array in final.items()})
 
 
-def bytes_record(**files: bytes) -> ArrayRecord:
-    return unchecked(ArrayRecord, {n: array_of_bytes(data, _BYTES) for n, data in files.items()})
+def bytes_record(files: Mapping[str, bytes]) -> ArrayRecord:
+    arrays = {name: Array("uint8", (len(data),), _BYTES, data) for name, data in files.items()}
+    return ArrayRecord(arrays)
 
 
 def record_bytes(record: ArrayRecord) -> dict[str, bytes]:

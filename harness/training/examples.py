@@ -10,14 +10,16 @@ from meta import Params
 from meta.params import Batch
 
 from ..inputs import ImageInput, Inputs
+from ..tasks.task import IGNORED as IGNORED
 
 Index = slice | Tensor
-IGNORED = -100
-"""The target that cross-entropy skips."""
 
 
 class Examples(ABC):
     """A sequence of labelled examples."""
+
+    labels: Tensor
+    """The target of each."""
 
     @abstractmethod
     def __len__(self) -> int: ...

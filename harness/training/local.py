@@ -1,6 +1,6 @@
-"""A client's work in one round, written once: the client runs it and the attacker replays it."""
+"""A client's steps, written once: the client runs them and the attacker replays them."""
 
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
@@ -10,12 +10,21 @@ from torch.nn.functional import cross_entropy
 
 import meta
 from meta import Params
-from meta.params import Batch, GradientRule, LossFunction
+from meta.params import Batch, LossFunction
 
-from ..registry import Component
+from ..channel.defences import Defence
+from ..models.state import check_real
+from ..models.state import trainable_parameters as trainable_parameters
+from ..randomness import secret_stream
+from ..registry import Component, SettingError
+from .defended import defended
 from .examples import Examples
 from .optimizers import OptimizerConfig, build_optimizer, build_twin
-from .rules import RULES, Plain, Rule
+from .rules import RULES, Plain, Rule, StepGradient
+
+MAX_STEPS = 10**7
+Correction = Callable[[Params, Params], Params]
+"""`(weights, gradient) -> gradient`, applied before each step."""
 
 
 class LocalTraining(Component):
@@ -30,6 +39,8 @@ class LocalTraining(Component):
         epochs: Passes over the batches.
         rule: The gradient that each step follows.
         proximal_mu: Adds `mu * (weights - starting weights)` to that gradient (FedProx).
+        min_batch_size: A last batch of fewer examples joins the one before it. A federation raises
+            this for a model that cannot train on one example, as BatchNorm often cannot.
     """
 
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
@@ -37,6 +48,7 @@ class LocalTraining(Component):
     epochs: PositiveInt = 1
     rule: Annotated[Rule, RULES.field()] = Field(default_factory=Plain)
     proximal_mu: NonNegativeFloat = 0.0
+    min_batch_size: PositiveInt = Field(default=1, exclude_if=lambda size: size == 1)
 
     @field_validator("optimizer", mode="before")
     @classmethod
@@ -45,13 +57,23 @@ class LocalTraining(Component):
 
     def schedule(self, count: int) -> list[slice]:
         """Which of `count` examples each step takes."""
-        size = self.batch_size or count
-        return [slice(at, min(at + size, count)) for at in range(0, count, size)] * self.epochs
+        starts = range(0, count, self.batch_size or count)
+        if len(starts) > 1 and count - starts[-1] < self.min_batch_size:
+            starts = starts[:-1]
+        if len(starts) * self.epochs > MAX_STEPS:
+            raise SettingError(
+                "training.epochs",
+                f"{self.epochs:,} epochs of {count:,} examples are {len(starts) * self.epochs:,} "
+                f"steps. A client lists its steps in memory, and the limit is {MAX_STEPS:,}.",
+            )
+        return list(map(slice, starts, [*starts[1:], count])) * self.epochs
 
     def check(self, model: nn.Module) -> None:
         """Raise now whatever would keep this from training `model`."""
+        check_real(trainable_parameters(model))
         build_optimizer(model, self.optimizer)
-        self.rule.bind(meta.LossGradient(model, cross_entropy), None)
+        self.schedule(1)
+        self.rule.bind(meta.LossGradient(model, cross_entropy), 1, None)
 
     def run(
         self,
@@ -61,80 +83,116 @@ class LocalTraining(Component):
         loss_fn: LossFunction = cross_entropy,
         optimizer: torch.optim.Optimizer | None = None,
         secret: torch.Generator | None = None,
+        defences: Sequence[Defence] = (),
+        correction: Correction | None = None,
     ) -> None:
-        """Train `model` in place with the real optimizer, or with one that already has state."""
+        """Train `model` in place.
+
+        Args:
+            model: In the mode that it is to train in.
+            examples: In the order of their batches.
+            loss_fn: `(outputs, targets) -> scalar`, such as a `Task`.
+            optimizer: One that already has state. By default a new one.
+            secret: The client's private randomness. By default it is fresh.
+            defences: Their batch and gradient stages run in each step.
+            correction: `(weights, gradient) -> gradient`, applied before each step.
+        """
         optimizer = optimizer or build_optimizer(model, self.optimizer)
-        if secret is None:
-            secret = torch.Generator()
-            secret.seed()
-        take_steps(self, model, trainable_parameters(model), examples, optimizer, secret, loss_fn)
+        params = trainable_parameters(model)
+        loss: meta.LossGradient = _OwnGradient(model, loss_fn)
+        if type(self.rule) is not Plain:
+            loss = meta.LossGradient(model, loss_fn, dict(model.named_buffers()))
+        generator = secret or secret_stream()
+        rule, batches = self._steps(model, loss, params, examples, generator, defences, correction)
+        with torch.no_grad():
+            for batch in batches:
+                grads = rule(params, batch)
+                for name, parameter in params.items():
+                    parameter.grad = grads.get(name)
+                optimizer.step()
+            for name, value in (loss.buffers or {}).items():
+                own = model.get_buffer(name)
+                if own is not None and own.shape == value.shape:
+                    own.copy_(value)
+        for parameter in params.values():
+            parameter.grad = None
 
     def replay(
-        self, model: nn.Module, examples: Examples, *, loss_fn: LossFunction = cross_entropy
+        self,
+        model: nn.Module,
+        examples: Examples,
+        *,
+        loss_fn: LossFunction = cross_entropy,
+        defences: Sequence[Defence] = (),
+        correction: Correction | None = None,
+        weights: Params | None = None,
     ) -> Params:
-        """The update that `run` would make, differentiable by the examples. `model` stays as is."""
-        start = {name: weight.detach() for name, weight in trainable_parameters(model).items()}
-        final = meta.adapt(
-            self._anchored(self.rule.bind(meta.LossGradient(model, loss_fn), None), start),
-            start,
-            self.rule.batches(examples, self.schedule(len(examples)), None),
-            build_twin(model, self.optimizer),
-        )
+        """The update that `run` would make, differentiable by the examples. `model` stays as is.
+
+        It starts from `weights`, by default the model's own. The other arguments are `run`'s.
+        """
+        start = weights or {n: weight.detach() for n, weight in trainable_parameters(model).items()}
+        loss = meta.LossGradient(model, loss_fn)
+        rule, batches = self._steps(model, loss, start, examples, None, defences, correction)
+        final = meta.adapt(rule, start, batches, build_twin(model, self.optimizer))
         return {name: start[name] - final[name] for name in start}
 
-    def _anchored(self, rule: GradientRule, params: Params) -> GradientRule:
-        """`rule` with FedProx's pull towards where `params` are now."""
-        if not self.proximal_mu:
-            return rule
-        start = {name: weight.detach().clone() for name, weight in params.items()}
+    def _steps(
+        self,
+        model: nn.Module,
+        loss: meta.LossGradient,
+        start: Params,
+        examples: Examples,
+        generator: torch.Generator | None,
+        defences: Sequence[Defence],
+        correction: Correction | None,
+    ) -> tuple[StepGradient, Iterator[Examples]]:
+        """The gradient that the optimizer follows, and each step's examples."""
+        schedule = self.schedule(len(examples))
+        rule = self.rule.bind(loss, schedule[0].stop, generator)
+        rule = defended(rule, defences, model, loss.loss_fn, generator)
+        if self.proximal_mu:
+            rule = _corrected(rule, proximal(self.proximal_mu, start))
+        if correction is not None:
+            rule = _corrected(rule, correction)
+        return rule, self.rule.sample(examples, schedule, generator)
 
-        def proximal(params: Params, batch: Any) -> Params:
-            return {
-                name: self.proximal_mu * (params[name] - start[name]) + grad
-                for name, grad in rule(params, batch).items()
-            }
 
-        return proximal
-
-
-def take_steps(
-    training: LocalTraining,
+def one_gradient(
     model: nn.Module,
-    params: Params,
+    weights: Params,
     examples: Examples,
-    optimizer: torch.optim.Optimizer,
-    secret: torch.Generator,
-    loss_fn: LossFunction = cross_entropy,
-) -> None:
-    """`LocalTraining.run`, for a caller that keeps the trainable `params` from run to run."""
-    buffers = {}
-    if type(training.rule) is Plain:
-        rule: GradientRule = partial(_own_gradient, model, loss_fn)
-    else:
-        buffers = dict(model.named_buffers())
-        rule = training.rule.bind(meta.LossGradient(model, loss_fn, buffers), secret)
-    anchored = training._anchored(rule, params)
-    with torch.no_grad():
-        for batch in training.rule.batches(examples, training.schedule(len(examples)), secret):
-            grads = anchored(params, batch)
-            for name, parameter in params.items():
-                parameter.grad = grads.get(name)
-            optimizer.step()
-        for name, value in buffers.items():
-            model.get_buffer(name).copy_(value)
-    for parameter in params.values():
-        parameter.grad = None
+    loss_fn: LossFunction,
+    defences: Sequence[Defence],
+) -> Params:
+    """The replay of a client that sends one gradient. It is dense, and zero where unused."""
+    plain = Plain().bind(meta.LossGradient(model, loss_fn), len(examples), None)
+    grads = defended(plain, defences, model, loss_fn, None)(weights, examples)
+    return {n: grads[n].to_dense() if n in grads else 0 * weight for n, weight in weights.items()}
 
 
-@torch.enable_grad()
-def _own_gradient(model: nn.Module, loss_fn: LossFunction, params: Params, batch: Batch) -> Params:
-    """The loss gradient at the model's own `params`, without the cost of a functional call."""
-    inputs, targets = batch
-    loss = loss_fn(model(inputs), targets)
-    # Not `backward`, which runs accumulation hooks that a replay would leave out.
-    grads = torch.autograd.grad(loss, list(params.values()), allow_unused=True)
-    return {name: grad for name, grad in zip(params, grads, strict=True) if grad is not None}
+def proximal(mu: float, anchor: Params) -> Correction:
+    """FedProx's pull towards where `anchor` is now."""
+    fixed = {name: weight.detach().clone() for name, weight in anchor.items()}
+    return lambda weights, gradient: {
+        name: mu * (weights[name] - fixed[name]) + grad for name, grad in gradient.items()
+    }
 
 
-def trainable_parameters(model: nn.Module) -> Params:
-    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+def _corrected(rule: StepGradient, correction: Correction) -> StepGradient:
+    return lambda params, examples: correction(params, rule(params, examples))
+
+
+class _OwnGradient(meta.LossGradient):
+    """The gradient at the model's own weights, without the cost of a functional call."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
+        self._model, self.loss_fn, self.buffers = model, loss_fn, None
+
+    @torch.enable_grad()
+    def __call__(self, params: Params, batch: Batch) -> Params:
+        inputs, targets = batch
+        loss = self.loss_fn(self._model(inputs), targets)
+        # Not `backward`, which runs accumulation hooks that a replay would leave out.
+        grads = torch.autograd.grad(loss, list(params.values()), allow_unused=True)
+        return {name: grad for name, grad in zip(params, grads, strict=True) if grad is not None}

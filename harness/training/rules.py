@@ -1,37 +1,46 @@
 """What a client's steps follow. Each class here configures one of `meta`'s gradient rules."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import meta
 from meta import Params
-from meta.params import GradientRule
 
+from ..distortion import Distortion, Stage
 from ..errors import InputError
-from ..mechanisms import clipped, noised
-from ..registry import Component, Registry
-from .examples import Examples, ImageExamples
+from ..privacy.events import SampledGaussianSteps
+from ..privacy.mechanisms import clipped, noised
+from ..registry import Registry
+from .examples import Examples
+
+StepGradient = Callable[[Params, Examples], Params]
 
 
-class Rule(Component):
-    """A gradient rule, and the batches that it takes.
+class Rule(Stage):
+    """The gradient of one step, and the examples that it takes.
 
-    `secret` is the client's private randomness. It is None in an attacker's replay.
+    `generator` is the client's private randomness. It is None in an attacker's replay.
     """
 
-    @abstractmethod
-    def bind(self, loss: meta.LossGradient, secret: torch.Generator | None) -> GradientRule: ...
+    parts: ClassVar[int] = 1
+    """Into how many batches a step's examples are cut, each of which the model sees by itself."""
 
-    def batches(
-        self, examples: Examples, schedule: list[slice], secret: torch.Generator | None
-    ) -> Iterator[Any]:
-        return (examples.batch(index) for index in schedule)
+    @abstractmethod
+    def bind(
+        self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
+    ) -> StepGradient: ...
+
+    def sample(
+        self, examples: Examples, schedule: list[slice], generator: torch.Generator | None
+    ) -> Iterator[Examples]:
+        return (examples.subset(index) for index in schedule)
 
 
 RULES: Registry[Rule] = Registry("rule", Rule)
@@ -41,8 +50,13 @@ RULES: Registry[Rule] = Registry("rule", Rule)
 class Plain(Rule):
     """The gradient of the loss."""
 
-    def bind(self, loss: meta.LossGradient, secret: torch.Generator | None) -> GradientRule:
-        return loss
+    def bind(
+        self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
+    ) -> StepGradient:
+        return lambda params, examples: loss(params, examples.batch())
+
+    def distortion(self) -> Distortion:
+        return Distortion()
 
 
 @RULES.register("per-fedavg")
@@ -54,21 +68,27 @@ class PerFedAvg(Rule):
     Fallah, Mokhtari and Ozdaglar, "Personalized Federated Learning", 2020.
     """
 
+    parts = 2
+
     inner_lr: PositiveFloat = 0.05
     inner_steps: PositiveInt = 1
     first_order: bool = False
 
-    def bind(self, loss: meta.LossGradient, secret: torch.Generator | None) -> GradientRule:
+    def bind(
+        self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
+    ) -> StepGradient:
         inner = meta.optim.SGD(self.inner_lr)
-        return meta.MAMLGradient(loss, inner, self.inner_steps, self.first_order)
+        maml = meta.MAMLGradient(loss, inner, self.inner_steps, self.first_order)
 
-    def batches(
-        self, examples: Examples, schedule: list[slice], secret: torch.Generator | None
-    ) -> Iterator[Any]:
-        for index in schedule:
-            middle = (index.start + index.stop) // 2
-            support = slice(index.start, max(middle, index.start + 1))
-            yield examples.batch(support), examples.batch(slice(middle, index.stop))
+        def rule(params: Params, examples: Examples) -> Params:
+            middle = len(examples) // 2
+            support, query = slice(0, max(middle, 1)), slice(middle, len(examples))
+            return maml(params, (examples.batch(support), examples.batch(query)))
+
+        return rule
+
+    def distortion(self) -> Distortion:
+        return Distortion()
 
 
 @RULES.register("dp-sgd")
@@ -84,32 +104,39 @@ class DPSGD(Rule):
     clip: PositiveFloat = 1.0
     noise_multiplier: NonNegativeFloat = 1.0
 
-    def batches(
-        self, examples: Examples, schedule: list[slice], secret: torch.Generator | None
-    ) -> Iterator[Any]:
-        expected = schedule[0].stop
+    def sample(
+        self, examples: Examples, schedule: list[slice], generator: torch.Generator | None
+    ) -> Iterator[Examples]:
+        rate = schedule[0].stop / len(examples)
         for index in schedule:
-            if secret is None:
-                yield examples.subset(index), expected
+            if generator is None:
+                yield examples.subset(index)
             else:
-                taken = torch.rand(len(examples), generator=secret) < expected / len(examples)
-                yield examples.subset(taken.nonzero()[:, 0]), expected
+                taken = torch.rand(len(examples), generator=generator) < rate
+                yield examples.subset(taken.nonzero()[:, 0])
 
-    def bind(self, loss: meta.LossGradient, secret: torch.Generator | None) -> GradientRule:
+    def bind(
+        self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
+    ) -> StepGradient:
         if any(isinstance(m, _BatchNorm) and m.training for m in loss.monkey.modules()):
             raise InputError(
                 "dp-sgd needs a gradient for each example, and BatchNorm in train mode mixes "
-                "them. Use GroupNorm, as with --set model.norm=group."
+                "them. Use GroupNorm, as with --set model.norm=group, or freeze it in eval mode."
             )
 
-        def rule(params: Params, batch: tuple[Examples, int]) -> Params:
-            examples, expected = batch
+        def rule(params: Params, examples: Examples) -> Params:
             total = self._clipped_sum(loss, params, examples)
-            if secret is not None:
-                total = noised(total, self.noise_multiplier * self.clip, secret)
-            return {name: tensor / expected for name, tensor in total.items()}
+            if generator is not None:
+                total = noised(total, self.noise_multiplier * self.clip, generator)
+            return {name: tensor / batch_size for name, tensor in total.items()}
 
         return rule
+
+    def distortion(self) -> Distortion:
+        return Distortion(scaled=True, noise=self.noise_multiplier * self.clip)
+
+    def privacy_event(self) -> SampledGaussianSteps | None:
+        return SampledGaussianSteps(self.noise_multiplier) if self.noise_multiplier else None
 
     def _clipped_sum(self, loss: meta.LossGradient, params: Params, examples: Examples) -> Params:
         def of_one(inputs: Any, targets: Any) -> Params:
@@ -118,11 +145,14 @@ class DPSGD(Rule):
             )
 
         # Buffers that a stacked call updated would hold a value for each example.
-        if isinstance(examples, ImageExamples) and len(examples) > 1 and not loss.buffers:
-            stacked = (tensor.unsqueeze(1) for tensor in examples.batch())
-            with suppress(RuntimeError):  # The loop serves a model that vmap cannot run.
-                each = torch.vmap(of_one, randomness="different")(*stacked)
-                return {name: tensor.sum(0) for name, tensor in each.items()}
+        if len(examples) > 1 and not loss.buffers:
+            inputs, targets = examples.batch()
+            if isinstance(inputs, Tensor):
+                with suppress(RuntimeError):  # The loop serves a model that vmap cannot run.
+                    each = torch.vmap(of_one, randomness="different")(
+                        inputs.unsqueeze(1), targets.unsqueeze(1)
+                    )
+                    return {name: tensor.sum(0) for name, tensor in each.items()}
         total = {name: torch.zeros_like(weight) for name, weight in loss.trainable(params).items()}
         for at in range(len(examples)):
             one = of_one(*examples.batch(slice(at, at + 1)))

@@ -31,6 +31,7 @@ def components(
     load_files(plugins or ())
     registries: dict[str, Any] = {
         "datasets": harness.DATASETS,
+        "tasks": harness.TASKS,
         "partitions": PARTITIONS,
         "models": harness.MODELS,
         "optimizers": OPTIMIZERS,
@@ -38,6 +39,8 @@ def components(
         "compressors": harness.COMPRESSORS,
         "defences": harness.DEFENCES,
         "strategies": STRATEGIES,
+        "aggregators": harness.AGGREGATORS,
+        "engines": harness.COHORTS,
         "attacks": ATTACKS,
         "maml-datasets": TASK_SOURCES,
         "maml-models": NETWORKS,

@@ -5,14 +5,45 @@ from typing import Any
 
 from ..runs.folder import RunFolder
 from .figures import data_uri, line_chart
+from .formats import metric_names, metric_title
 from .tables import Table, federation_table
 from .threat import component_text, counted
 
-_ACCURACIES = {
-    "test set": "accuracy",
-    "own data, unadapted": "unadapted_accuracy",
-    "own data, adapted": "personal_accuracy",
+_MEASURED_ON = {
+    "test set": "",
+    "own data, unadapted": "unadapted_",
+    "own data, adapted": "personal_",
 }
+_RELATIONS = {
+    "replace": "replacing all of one client's data by as many other examples",
+    "zero-out": "replacing one example by one that has no gradient. Replacing it by any other is "
+    "two such steps, and no client's number of examples is hidden",
+}
+
+
+def _privacy_notes(last: dict[str, Any]) -> list[str]:
+    if why := last.get("no_epsilon"):
+        return [f"There is no privacy guarantee: {why}"]
+    if last["epsilon"] is None:
+        return []
+    relation = last.get("privacy_relation") or (
+        "replace" if last["privacy_unit"] == "client" else "zero-out"
+    )
+    uncovered = [
+        "the seed in config.json, which gives the noise away",
+        "the hash of the data in provenance.json",
+        "partition.safetensors, checkpoint/clients, truth and attacks",
+        "anything granted to an attacker",
+        "clients' failures",
+    ]
+    if "personal_clients" in last or "client_metrics" in last:
+        uncovered.append("the scores on clients' own data")
+    if "cut_edges" in last:
+        uncovered.append("the counts of edges, and the test scores, which clients' nodes shape")
+    return [
+        "Epsilon holds for clients' messages, and so for the model, against a server that reads "
+        f"them all. It is for {_RELATIONS[relation]}. It does not cover {'; '.join(uncovered)}."
+    ]
 
 
 def _graph_notes(last: dict[str, Any], settings: dict[str, Any]) -> list[str]:
@@ -35,10 +66,11 @@ def federation_section(run: RunFolder) -> dict[str, Any] | None:
     rounds, settings = run.rounds(), run.settings
     if not rounds:
         return None
-    accuracy = {}
-    for label, key in _ACCURACIES.items():
-        if scored := [row for row in rounds if row.get(key) is not None]:
-            accuracy[label] = [row["round"] for row in scored], [row[key] for row in scored]
+    main, scores = metric_names(rounds[-1])[0], {}
+    for label, prefix in _MEASURED_ON.items():
+        if scored := [row for row in rounds if row.get(prefix + main) is not None]:
+            scores[label] = [row["round"] for row in scored], [row[prefix + main] for row in scored]
+    curve = line_chart(scores, "Round", metric_title(main), percent=main == "accuracy")
     megabytes = list(accumulate(row["bytes_up"] / 1e6 for row in rounds))
     sent = {"sent": ([row["round"] for row in rounds], megabytes)}
     failures = [
@@ -55,20 +87,18 @@ def federation_section(run: RunFolder) -> dict[str, Any] | None:
         notes += _graph_notes(rounds[-1], settings)
     if settings["batch_norm"] == "local":
         notes.append(
-            "Clients kept their BatchNorm statistics. For test accuracy, the server estimated its "
+            "Clients kept their BatchNorm statistics. For test scores, the server estimated its "
             "own on the test inputs."
         )
-    if rounds[-1]["epsilon"] is not None and "personal_accuracy" in rounds[-1]:
-        notes.append("Epsilon covers the messages, not the accuracies on clients' own data.")
-    if why := rounds[-1].get("no_epsilon"):
-        notes.append(f"There is no privacy guarantee: {why}")
+    notes += _privacy_notes(rounds[-1])
+    notes += dict.fromkeys(caveat for row in rounds for caveat in row.get("caveats", ()))
     if len(rounds) < settings["rounds"]:
         notes.append(f"Unfinished: {len(rounds)} of {settings['rounds']} rounds have run.")
     return {
         "notes": notes,
         "table": federation_table(rounds),
         "charts": {
-            "Accuracy by round": data_uri(line_chart(accuracy, "Round", "Accuracy", percent=True)),
+            f"{metric_title(main)} by round": data_uri(curve),
             "Bytes sent": data_uri(line_chart(sent, "Round", "Sent by clients so far, MB")),
         },
         "failures": Table("Replies left out", ["Round", "Client", "Reason"], failures),

@@ -14,6 +14,22 @@ def percent(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1%}"
 
 
+def metric(name: str, value: float | None) -> str:
+    """One of a task's, whose scale is not known."""
+    if name.endswith("accuracy") or value is None:
+        return percent(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+
+
+def metric_names(row: dict[str, Any]) -> list[str]:
+    """Those in a round's line, the main one first. A task with none is judged by its loss."""
+    return row.get("metrics", ["accuracy"]) or ["loss"]
+
+
+def metric_title(name: str) -> str:
+    return name.upper() if len(name) < 5 and name != "loss" else name.capitalize().replace("_", " ")
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB"):
         if count < 1000:

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from .formats import number, percent, privacy, size
+from .formats import metric, metric_names, number, percent, privacy, size
 
 Cell = Callable[[dict[str, Any]], str]
 """Shows one column of an attack's scores."""
@@ -23,18 +23,19 @@ class Table:
 
 def federation_table(rounds: list[dict[str, Any]]) -> Table:
     last = rounds[-1]
+    names = metric_names(last)
     cells = {
         "Rounds": str(last["round"]),
-        "Test accuracy": percent(last["accuracy"]),
+        **{f"Test {name}": metric(name, last[name]) for name in names},
         "Test loss": number(last["loss"], 3),
         "Sent by clients": size(sum(row["bytes_up"] for row in rounds)),
         "Replies left out": str(sum(len(row["failures"]) for row in rounds)),
     }
     if "cut_edges" in last:
         cells["Cut edges"] = f"{last['cut_edges']:,} of {last['edges']:,}"
-    if "personal_accuracy" in last:
-        cells["Own data, unadapted"] = percent(last["unadapted_accuracy"])
-        cells["Own data, adapted"] = percent(last["personal_accuracy"])
+    if "personal_clients" in last:
+        cells["Own data, unadapted"] = metric(names[0], last[f"unadapted_{names[0]}"])
+        cells["Own data, adapted"] = metric(names[0], last[f"personal_{names[0]}"])
     if last["epsilon"] is not None:
         cells["Privacy"] = privacy(last)
     return Table("Federation", list(cells), [list(cells.values())])

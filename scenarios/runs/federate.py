@@ -11,23 +11,23 @@ import numpy as np
 import torch
 
 from harness.data.dataset import data_root
+from harness.engines.simulation import cohort_of, simulate
 from harness.federation.checkpoint import Checkpoint
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
-from harness.federation.ray_engine import import_ray
 from harness.federation.server import Server
-from harness.federation.simulation import simulate
 from harness.observation import Observation
 from harness.registry import SettingError
 from harness.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
+from harness.tasks.task import TASKS
 from meta import Params
 
+from ..reports.formats import metric
 from .captures import save_capture
 from .folder import RunFolder, check_destination, writing_run
 from .progress import Advance, progress_bar
 from .provenance import provenance
 from .rounds import RoundLog, check_recorded, check_vouched_for
-from .sizes import check_updates
 
 
 def federate(
@@ -63,14 +63,12 @@ def serving(
     check_destination(out, resume=resume, overwrite=overwrite)
     resumed = RunFolder(out) if resume and (out / "config.json").exists() else None
     config = _resolved(config, resumed)
-    if config.engine == "ray":
-        import_ray(local=config.ray_address is None)
     federation = Federation(config)
-    config.strategy.build(federation.clients_per_round)
-    check_updates(federation.clients_per_round, federation.new_model(), "clients_per_round")
     facts = provenance(
         federation.device, data_sha256=federation.data.digest(), code=config.source_files()
     )
+    if federation.task != config.task:
+        facts["task"] = TASKS.describe(federation.task)
     # Opened once and under the lock, since opening reads every file.
     checkpoint = functools.cache(lambda: Checkpoint(out / "checkpoint"))
     with (
@@ -104,7 +102,7 @@ def _check_can_continue(run: RunFolder, checkpoint: Checkpoint, rounds: int) -> 
 
 def _resolved(config: FederationConfig, resumed: RunFolder | None) -> FederationConfig:
     """With the settings that depend on this machine filled in, so that a resume repeats them."""
-    threads = 1 if config.engine == "ray" else torch.get_num_threads()
+    threads = cohort_of(config).default_threads or torch.get_num_threads()
     if resumed is not None:
         threads = resumed.settings.get("threads", threads)
     filled = {"threads": config.threads or threads, "data": data_root(config.data)}
@@ -135,8 +133,9 @@ class _Recorder:
         # When a finished run is extended, its model is no longer the final one.
         (self._run.path / "model.safetensors").unlink(missing_ok=True)
         self._checkpoint.notes = self._log.append(row | self._partition)
-        if row["accuracy"] is not None:
-            self._status = f"accuracy {row['accuracy']:.1%}"
+        main = next(iter(self._federation.metrics), "loss")
+        if row[main] is not None:
+            self._status = f"{main} {metric(main, row[main])}"
         self._advance(row["round"] / self._federation.config.rounds, self._status)
 
     def record_capture(

@@ -213,7 +213,8 @@ def _check_same_run(
 ) -> None:
     if run.kind != kind:
         raise InputError(f"{run.path} holds a {run.kind} run, not a {kind} run.")
-    for key, stored in run.settings.items():
+    for key in run.settings | settings:
+        stored = run.settings.get(key)
         if key not in may_change and settings.get(key) != stored:
             raise InputError(
                 f"{run.path} cannot be resumed with other settings: "

@@ -12,6 +12,7 @@ from harness.errors import InputError
 from harness.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture
 from harness.models.copying import copy_model
+from harness.models.state import same_values, tracking_norms
 from harness.models.weights import load_weights
 from harness.observation import Observation
 from harness.registry import Component
@@ -93,6 +94,9 @@ def observe_checkpoints(
     if statistics and config.mode == "eval":
         raise InputError("mode: the running statistics moved, so the training was in train mode.")
     model.train(statistics or config.mode == "train")
+    for name, norm in tracking_norms(model).items() if statistics else ():
+        # Statistics that stayed where others moved belong to a layer that was frozen in eval mode.
+        norm.training = not same_values(norm.running_mean, after.get_submodule(name).running_mean)  # type: ignore[arg-type]
     config.training.check(model)
     observation = Observation.from_weights(
         model,

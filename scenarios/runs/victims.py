@@ -19,9 +19,11 @@ from harness.data.graphs.source import GraphDataset
 from harness.devices import usable_device
 from harness.errors import InputError
 from harness.federation.defaults import find_dataset
+from harness.federation.trial import fewest_examples, with_whole_batches
 from harness.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture, Blueprint
 from harness.models.copying import copy_model
+from harness.models.state import for_training
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed, numpy_stream, torch_stream
 from harness.registry import SettingError
@@ -123,8 +125,12 @@ def observe_victims(
     check_destination(Path(out), overwrite=overwrite)
     device = usable_device(config.device)
     scene = _from_images(config, config.images) if config.images else _from_dataset(config)
-    model = scene.model.to(device).train(config.mode == "train")
+    model = scene.model.to(device)
+    model = for_training(model) if config.mode == "train" else model.eval()
     config.training.check(model)
+    first = scene.batches[0].to(device)
+    training = with_whole_batches(config.training, fewest_examples(model, first), len(first))
+    config = config.model_copy(update={"training": training})
     check_updates(config.victims, model, "victims")
     # All are made before the first write, so that a refusal leaves no folder behind.
     batches = [batch.to(device) for batch in scene.batches]
@@ -151,7 +157,8 @@ def _observe(
     trained = copy_model(model)
     seed, device = derive_seed(config.seed, "dropout", victim), next(model.parameters()).device
     with borrowed_torch_generator(seed, device):
-        config.training.run(trained, examples, secret=torch_stream(config.seed, "training", victim))
+        secret = torch_stream(config.seed, "training", victim)
+        config.training.run(trained, examples, secret=secret, defences=config.defences)
     return Observation.from_weights(
         model,
         trained,

@@ -11,7 +11,7 @@ from typing import Any
 
 from joblib.externals import loky
 
-from harness.federation.ray_engine import ray_session, resources_of
+from harness.engines.ray import ray_session, resources_of
 from harness.storage import write_files
 
 from .jobs import Job, Outcome

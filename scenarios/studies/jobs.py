@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.devices import torch_threads
 from harness.federation.config import FederationConfig
-from harness.federation.simulation import torch_threads
 from harness.plugins import load_file
 
 from ..runs.audit import audit

@@ -11,7 +11,6 @@ from typing import Any
 from harness.errors import InputError
 from harness.federation.config import FederationConfig
 from harness.plugins import defining_files
-from harness.training.optimizers import OPTIMIZERS
 
 _LIBRARIES = {"meta", "harness", "attacks", "flwr", "pydantic", "builtins", "abc", "typing"}
 _as_first_seen: dict[Path, bytes] = {}
@@ -35,12 +34,7 @@ def classes_outside_plugins(component: object) -> list[type]:
 
 def hashes_outside_plugins(config: FederationConfig) -> list[str]:
     """Of the training code that `FederationConfig.source_files` does not reach."""
-    parts = (
-        *(config.dataset, config.partition, config.model, config.training.rule),
-        *(config.strategy, getattr(config.strategy, "strategy", None)),
-        *(OPTIMIZERS.build(config.training.optimizer.optimizer), config.compressor),
-        *config.defences,
-    )
+    parts = [*config.components(), getattr(config.strategy, "strategy", None)]
     classes = [cls for part in parts for cls in classes_outside_plugins(part)]
     return [hashlib.sha256(_code(cls)).hexdigest() for cls in classes]
 

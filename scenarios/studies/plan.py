@@ -14,11 +14,10 @@ from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
 from harness.channel.payload import fingerprint
 from harness.data.dataset import LoadedData, data_root
+from harness.devices import torch_threads
 from harness.errors import InputError
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
-from harness.federation.simulation import torch_threads
-from harness.flower.strategy_state import save_strategy
 from harness.models.architecture import MODELS
 from harness.observation import Observation
 from harness.plugins import defining_files, explain_failure, load_files, with_imported_siblings
@@ -29,7 +28,6 @@ from harness.training.rules import RULES
 
 from ..runs.audit import AuditSettings
 from ..runs.provenance import code_hashes
-from ..runs.sizes import check_updates
 from .cells import Cell, expand
 from .config import StudyConfig
 from .jobs import Job
@@ -108,23 +106,23 @@ def _check_registered(config: FederationConfig) -> None:
     parts: list[tuple[Registry[Any], Any]] = [(DEFENCES, stage) for stage in config.defences]
     parts += (MODELS, config.model), (COMPRESSORS, config.compressor), (RULES, config.training.rule)
     for registry, part in parts:
-        if type(part) not in map(registry.__getitem__, registry):
+        if not registry.holds(part):
             raise InputError(f"Register the {registry.kind} {type(part).__name__} under a name.")
 
 
 def _try_out(method: Attack, federation: Federation) -> None:
     """Start the attack on one undefended message, since only it knows what it applies to."""
     examples = federation.draw(federation.sample(1)[0], 1)
-    before, after = federation.new_model().train(), federation.new_model().train()
-    training = federation.training
+    before, after = federation.new_model(), federation.new_model()
+    training, loss_fn = federation.training, federation.task.loss_fn
     with torch_threads(federation.config.threads):
         with borrowed_torch_generator(0, federation.device):
-            training.run(after, examples)
+            training.run(after, examples, loss_fn=loss_fn)
         labels = (
             examples.truth()["labels"] if "labels" in federation.config.capture.grants else None
         )
         seen = Observation.from_weights(
-            before, after, examples.description(), training, labels=labels
+            before, after, examples.description(), training, labels=labels, loss_fn=loss_fn
         )
         try:
             found = invert(seen, seconds=1e-3, method=method)
@@ -141,18 +139,17 @@ class _Datasets:
         self._last: tuple[Any, LoadedData, str] | None = None
 
     def get(self, config: FederationConfig) -> tuple[LoadedData, str]:
-        if self._last is None or self._last[0] != config.dataset:
-            data = config.dataset.load(data_root(config.data))
-            self._last = config.dataset, data, data.digest()
+        if self._last is None or self._last[0] != (config.dataset, config.task):
+            data = config.dataset.load_for(data_root(config.data), config.task)
+            self._last = (config.dataset, config.task), data, data.digest()
         return self._last[1:]
 
 
 def _training_key(federation: Federation, digest: str) -> str:
     """No attack setting is part of it, so a new attack needs no new training."""
     config, model = federation.config, federation.new_model()
-    check_updates(federation.clients_per_round, model, "clients_per_round")
     check_unchanged(config.source_files())
-    strategy, _ = save_strategy(config.strategy.build(federation.clients_per_round))
+    strategy, _ = federation.aggregator.save_memory(federation.initial_server_state().memory)
     facts = {
         "settings": config.model_dump(mode="json", exclude={"data"}),
         "data": digest,

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from harness.engines.ray import import_ray
 from harness.errors import InputError
-from harness.federation.ray_engine import import_ray
 from harness.storage import FORMAT_VERSION, write_json
 
 from ..reports.pages import write_report

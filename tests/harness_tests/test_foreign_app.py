@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from flower_grid import run_embedded
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import fixedclipping_mod
@@ -14,7 +15,6 @@ from flwr.serverapp.strategy import (
 from torch import nn
 
 from harness import Channel, ChannelStrategy, ImageInput, InputError, LocalTraining, channel_mod
-from harness.flower.embedded import run_embedded
 
 
 def run(channel, state, step, mods=None, rounds=2, buffers=None, wrap=lambda strategy: strategy):
@@ -93,8 +93,3 @@ def test_flowers_clipping_works_inside_the_channel(wrapper, mods):
         wrap=lambda strategy: wrapper(strategy, 0.0, 1.0, 2),
     )
     assert {name: t.item() for name, t in final.items()} == pytest.approx({"z": 1.2, "a": 1.6})
-
-
-def test_a_client_without_the_mod_is_told_so():
-    _, _, strategy = run(Channel(), {"w": torch.zeros(2)}, dict, mods=[], rounds=1)
-    assert ["channel_mod" in why for why in strategy.rejected.values()] == [True, True]

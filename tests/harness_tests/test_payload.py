@@ -17,7 +17,14 @@ def framed(header, body=b""):
     return len(text).to_bytes(8, "little") + text + body
 
 
-@pytest.mark.parametrize("dtype", list(wire._DTYPE_NAMES), ids=str)
+DTYPES = [
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.complex64, torch.bool),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+    *(getattr(torch, f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+]
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_safetensors_reads_what_is_written(dtype):
     grid = torch.arange(6).view(2, 3).to(dtype)
     tensors = {"odd": torch.ones(3).bool(), 'é"': grid.T, "tied": grid, "scalar": grid[1, 1]}

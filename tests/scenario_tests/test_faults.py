@@ -15,9 +15,7 @@ from flwr.serverapp.strategy import FedAvg
 import scenarios
 from harness import InputError, Observation
 from harness.errors import RunError
-from harness.federation.client import Worker
-from harness.flower.records import bytes_record
-from harness.flower.uplink import server_round
+from harness.federation.client import Client
 from scenarios.runs.folder import locked
 
 STATEFUL = {
@@ -39,26 +37,23 @@ def results(folder):
 
 
 def sabotage(monkeypatch, fault, clients):
-    honest = Worker.train
+    honest = Client._train
 
-    def train(worker, message, context):
-        if context.node_config["partition-id"] not in clients:
-            return honest(worker, message, context)
+    def train(client, call, state):
+        if call.client not in clients:
+            return honest(client, call, state)
         if fault == "raises":
             raise OSError("<disk> on fire")
         if fault == "nan":
-            hook = worker._model.register_forward_hook(lambda _, __, output: output * torch.nan)
-            try:
-                return honest(worker, message, context)
-            finally:
-                hook.remove()
-        reply = honest(worker, message, context)
-        data = bytearray(reply.content["arrays"]["update"].data)
+            with client._model.register_forward_hook(lambda _, __, output: output * torch.nan):
+                return honest(client, call, state)
+        answer = honest(client, call, state)
+        data = bytearray(answer.files["update"])
         data[-1] ^= 1
-        reply.content["arrays"] = bytes_record(update=bytes(data))
-        return reply
+        answer.files["update"] = bytes(data)
+        return answer
 
-    monkeypatch.setattr(Worker, "train", train)
+    monkeypatch.setattr(Client, "_train", train)
 
 
 @pytest.mark.parametrize(
@@ -181,9 +176,9 @@ def test_a_damaged_run_is_refused_and_left_as_it_is(damaged, refused, tmp_path):
 
 def test_an_extension_that_stops_does_not_look_finished(refused, tmp_path, monkeypatch):
     scenarios.federate(tiny(rounds=1), tmp_path)
-    honest = Worker.train
+    honest = Client._train
     monkeypatch.setattr(
-        Worker, "train", lambda *call: honest(*call) if server_round(call[1]) < 3 else 1 / 0
+        Client, "_train", lambda *call: honest(*call) if call[1].round < 3 else 1 / 0
     )
     with pytest.raises(RunError):
         scenarios.federate(tiny(rounds=4), tmp_path, resume=True)

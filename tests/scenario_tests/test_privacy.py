@@ -1,18 +1,21 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
-from federations import WITH_BATCH_NORM, tiny, trained
+from federations import WITH_BATCH_NORM, tiny, trained, weights_of
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg
 from opacus import GradSampleModule
 from opacus.accountants import RDPAccountant
 from opacus.optimizers import DPOptimizer
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 import scenarios
 from harness import Channel, ImageInput, InputError, LocalTraining, Observation
+from harness.randomness import secret_seed, torch_stream
 from harness.training.examples import ImageExamples
 from harness.training.rules import DPSGD
 
@@ -90,10 +93,10 @@ def test_dp_sgd_samples_and_adds_noise_as_the_accountant_assumes():
         torch.zeros(40, 1, 20, 20), torch.zeros(40).long(), ImageInput((1, 20, 20))
     )
     training = LocalTraining(batch_size=2, epochs=5, rule=DPSGD(clip=0.5, noise_multiplier=3))
-    batches = training.rule.batches(
+    batches = training.rule.sample(
         examples, 20 * training.schedule(40), torch.Generator().manual_seed(0)
     )
-    sizes = torch.tensor([float(len(batch)) for batch, _ in batches])
+    sizes = torch.tensor([float(len(batch)) for batch in batches])
     assert sizes.min() == 0
     assert (sizes.mean().item(), sizes.var().item()) == pytest.approx((2, 1.9), rel=0.1)
 
@@ -176,3 +179,64 @@ def test_no_epsilon_where_the_guarantee_does_not_hold(settings, reason, tmp_path
 def test_dp_sgd_refuses_batch_norm(tmp_path):
     with pytest.raises(InputError, match="Use GroupNorm"):
         scenarios.federate(tiny(model=WITH_BATCH_NORM, training=DP_SGD), tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:The saved model")
+def test_statistics_of_clients_nodes_are_not_saved_under_an_epsilon(tmp_path):
+    class Normed(nn.Module):
+        def __init__(self, num_features, classes):
+            super().__init__()
+            self.norm, self.head = nn.BatchNorm1d(num_features), nn.Linear(num_features, classes)
+
+        def forward(self, graph):
+            return self.head(self.norm(graph.x))
+
+    settings = {"dataset": "generated-graph", "model": Normed, "batch_norm": "local"}
+    run = scenarios.federate(tiny(defences=[CLIP, NOISE], **settings), tmp_path / "a")
+    assert run.rounds()[-1]["epsilon"] > 0
+    assert not weights_of(run)["norm.running_mean"].any()
+    assert not load_file(run.path / "checkpoint/server.safetensors")[
+        "weights/norm.running_mean"
+    ].any()
+    page = scenarios.write_report(run).read_text(encoding="utf-8")
+    assert "initial running statistics" in page
+    assert trained(tmp_path / "b", **settings)["norm.running_mean"].any()
+
+
+def test_the_report_names_the_relation_and_each_file_outside_the_epsilon(tmp_path):
+    config = tiny(max_examples=None, training=DP_SGD, rounds=1, capture={"rounds": [1]})
+    run = scenarios.federate(config, tmp_path)
+    assert run.rounds()[0]["privacy_relation"] == "zero-out"
+    page = scenarios.write_report(run).read_text(encoding="utf-8")
+    assert "replacing one example" in page
+    covered = {"model.safetensors", "observations", "rounds.jsonl", "report.html", ".lock"}
+    for name in {path.name for path in tmp_path.iterdir()} - covered:
+        assert name in page.partition("It does not cover")[2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_clipping_holds_in_sixteen_bits(dtype):
+    for size in (1, 3, 1000):
+        update = {"w": (300 * torch.randn(size)).to(dtype)}
+        assert 0.29 < through([CLIP | {"norm": 0.3}], update)["w"].double().norm() <= 0.3
+
+
+@pytest.mark.parametrize("value", [0.7 + 0.4j, 3])
+@pytest.mark.parametrize("defence", [CLIP, NOISE])
+def test_what_noise_cannot_cover_is_refused_by_name(defence, value):
+    with pytest.raises(InputError, match="'w' is"):
+        through([defence], {"w": torch.tensor([value])})
+
+
+def test_a_secret_seed_fills_the_generators_whole_state():
+    seed = secret_seed()
+    generator = torch_stream(seed, "noise")
+    words = generator.get_state().numpy().view(np.uint64)[3:627]
+    reference = np.random.MT19937()
+    reference.state = {"bit_generator": "MT19937", "state": {"key": words, "pos": 624}}
+    drawn = torch.randint(2**16, (50,), generator=generator)
+    assert drawn.tolist() == (reference.random_raw(50) % 2**16).tolist()
+    narrow = torch.Generator().manual_seed(generator.initial_seed())
+    assert drawn.tolist() != torch.randint(2**16, (50,), generator=narrow).tolist()
+    for other in (seed + 2**32, seed + 2**200):
+        assert not torch.randint(2**16, (50,), generator=torch_stream(other, "noise")).equal(drawn)

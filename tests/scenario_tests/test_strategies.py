@@ -3,6 +3,7 @@
 import pytest
 import torch
 from federations import WITH_BATCH_NORM, tiny, trained, weights_of
+from flwr.app import ArrayRecord
 from flwr.serverapp import strategy as flower
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
@@ -12,7 +13,6 @@ import scenarios
 from harness import InputError, Observation
 from harness.federation.federation import Federation
 from harness.federation.strategies import STRATEGIES
-from harness.flower.embedded import EmbeddedGrid
 
 
 def one_round(folder, **settings):
@@ -91,16 +91,6 @@ def test_a_strategy_object_is_used_and_left_as_it_was(tmp_path):
         trained(tmp_path / "f", strategy=flower.FedAvg(min_available_nodes=9))
 
 
-def test_the_order_of_replies_does_not_matter(tmp_path, monkeypatch):
-    expected = trained(tmp_path / "a", clients_per_round=3)
-    pull = EmbeddedGrid.pull_messages
-    monkeypatch.setattr(EmbeddedGrid, "pull_messages", lambda *a: pull(*a)[::-1])
-    monkeypatch.setattr(EmbeddedGrid, "get_node_ids", lambda grid: grid._nodes[::-1])
-    torch.testing.assert_close(
-        trained(tmp_path / "b", clients_per_round=3), expected, rtol=0, atol=0
-    )
-
-
 @pytest.mark.parametrize("first_order", [False, True])
 def test_a_per_fedavg_client_sends_the_maml_gradient(first_order, tmp_path):
     strategy = {"name": "per-fedavg", "inner_lr": 0.5, "first_order": first_order}
@@ -159,3 +149,60 @@ def test_an_observation_holds_only_what_is_granted(grants, tmp_path):
     assert (seen.labels is not None) == (seen.statistics is not None) == bool(grants)
     assert not seen.model[1].running_mean.any()
     assert b"987654321" not in file.read_bytes()
+
+
+def test_krum_picks_by_exact_distances_among_tiny_updates(tmp_path):
+    settings = {"model": "cnn", "clients": 10, "rounds": 4, "max_examples": 16, "strategy": "krum"}
+    capture = {"rounds": [1, 2, 3, 4], "count": 10}
+    training = {"optimizer": {"learning_rate": 0.001}}
+    run = scenarios.federate(tiny(capture=capture, training=training, **settings), tmp_path)
+    seen = [Observation.load(file) for file in run.observations()]
+    for at in (0, 10, 20):
+        flat = [torch.cat([t.flatten() for t in one.update.values()]) for one in seen[at : at + 10]]
+        distances = (torch.stack(flat).double()[:, None] - torch.stack(flat)).square().sum(2)
+        best = seen[at + distances.sort().values[:, 1:9].sum(1).argmin()]
+        expected = best.model[6].weight - best.update["6.weight"]
+        torch.testing.assert_close(seen[at + 10].model[6].weight, expected, rtol=0, atol=1e-8)
+
+
+def test_per_fedavg_counts_each_client_once(tmp_path):
+    settings = {"partition": "dirichlet", "max_examples": None, "training": {"batch_size": None}}
+    start, updates, new = one_round(tmp_path, strategy="per-fedavg", **settings)
+    torch.testing.assert_close(new, start - updates.mean(0), atol=1e-6, rtol=0)
+
+
+def test_fedadam_has_flowers_bias_correction(tmp_path):
+    start, updates, new = one_round(tmp_path, strategy="fedadam")
+    mean, rate = updates.mean(0), 0.01 * (1 - 0.99**2) ** 0.5 / (1 - 0.9**2)
+    expected = start - rate * 0.1 * mean / (0.1 * mean.abs() + 1e-3)
+    torch.testing.assert_close(new, expected, atol=2e-6, rtol=0)
+
+
+@pytest.mark.parametrize("strategy", ["fedtrimmedavg", flower.FedTrimmedAvg()])
+def test_a_trimmed_mean_that_trims_nothing_says_so(strategy, tmp_path):
+    with pytest.warns(UserWarning, match="trims nothing"):
+        run = scenarios.federate(tiny(strategy=strategy), tmp_path)
+    assert "trims nothing" in scenarios.write_report(run).read_text(encoding="utf-8")
+
+
+def test_server_side_clipping_takes_an_update_of_zero(tmp_path):
+    strategy = flower.DifferentialPrivacyServerSideFixedClipping(flower.FedAvg(), 0.0, 1.0, 4)
+    found = trained(tmp_path, strategy=strategy, training={"optimizer": {"learning_rate": 0}})
+    torch.testing.assert_close(found, Federation(tiny()).new_model().state_dict(), rtol=0, atol=0)
+
+
+def test_a_strategy_may_alter_the_weights_that_it_sends(tmp_path):
+    class Halving(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            halved = ArrayRecord({n: t / 2 for n, t in arrays.to_torch_state_dict().items()})
+            return super().configure_train(server_round, halved, config, grid)
+
+    found = trained(tmp_path, strategy=Halving(), training={"optimizer": {"learning_rate": 0}})
+    torch.testing.assert_close(found["0.weight"], Federation(tiny()).new_model()[0].weight / 4)
+
+
+def test_a_client_algorithm_takes_another_aggregator(tmp_path):
+    start, updates, new = one_round(tmp_path, strategy="fedprox", aggregator="fedmedian")
+    torch.testing.assert_close(new, start - updates.median(0).values, atol=1e-6, rtol=0)
+    with pytest.raises(InputError, match="already an aggregator"):
+        tiny(strategy="krum", aggregator="fedmedian")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from .numerics import straight_through
@@ -28,6 +29,9 @@ class Cast(Compressor):
     @classmethod
     def _by_short_name(cls, dtype: Any) -> Any:
         return _TORCH_NAMES.get(str(dtype).lower().removeprefix("torch."), dtype)
+
+    def distortion(self) -> Distortion:
+        return Distortion(rounded=True)
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> Params:
         return {"values": tensor.to(_DTYPES[self.dtype])}

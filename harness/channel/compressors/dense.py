@@ -5,6 +5,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor
 from ..payload import PayloadError
 
@@ -14,6 +15,9 @@ class Dense(Compressor):
     """Lossless: the payload is the tensors themselves."""
 
     lossless = True
+
+    def distortion(self) -> Distortion:
+        return Distortion()
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> None:
         return None

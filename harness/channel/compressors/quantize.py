@@ -9,6 +9,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...distortion import Distortion
 from ...registry import SettingError
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
@@ -35,6 +36,9 @@ class Quantize(Compressor):
     bucket_size: PositiveInt | None = 512
 
     compression_param_names = ("codes", "bounds")
+
+    def distortion(self) -> Distortion:
+        return Distortion(rounded=True)
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> Params:
         buckets = self._buckets(widened(tensor).flatten())

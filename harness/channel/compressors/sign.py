@@ -5,6 +5,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from ..payload import PayloadError
@@ -20,6 +21,9 @@ class Sign(Compressor):
     """
 
     compression_param_names = ("signs", "scale")
+
+    def distortion(self) -> Distortion:
+        return Distortion(rounded=True)
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> Params:
         values = widened(tensor).cpu().numpy().reshape(-1)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...distortion import Distortion
 from ...registry import SettingError
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
@@ -99,6 +100,9 @@ class Sparse(Compressor):
 class TopK(Sparse):
     """The share `ratio` of entries that are largest in magnitude. Of equals, the first are kept."""
 
+    def distortion(self) -> Distortion:
+        return Distortion(masked=True)
+
     def _choose(self, rows: list[Tensor], count: int, generator: torch.Generator) -> np.ndarray:
         sizes = np.concatenate([widened(row).cpu().numpy() for row in rows])
         np.abs(sizes, out=sizes)
@@ -116,6 +120,9 @@ class RandK(Sparse):
     """A random share `ratio` of entries. `unbiased` scales them so that the mean is the update."""
 
     unbiased: bool = False
+
+    def distortion(self) -> Distortion:
+        return Distortion(masked=True, scaled=self.unbiased)
 
     def _choose(self, rows: list[Tensor], count: int, generator: torch.Generator) -> np.ndarray:
         size = sum(row.numel() for row in rows)

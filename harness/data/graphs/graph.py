@@ -29,6 +29,8 @@ class GraphData(LoadedData):
         train: Marks the training nodes, as `validation` and `test` do theirs. All are labelled.
     """
 
+    test_is_public = False  # Test nodes lie in clients' parts, and are scored among their nodes.
+
     features: Tensor
     edge_index: Tensor
     labels: Tensor

@@ -1,8 +1,7 @@
 """What is left of several clients' messages when the server sees only their sum."""
 
-import copy
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,34 +9,30 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from meta import Params
 
-from .channel.channel import Channel
-from .channel.payload import fingerprint
-from .errors import InputError
-from .inputs import ImageInput, Inputs
-from .training.local import trainable_parameters
-
-if TYPE_CHECKING:
-    from .observation import Observation
+from ..channel.channel import Channel
+from ..channel.payload import fingerprint
+from ..errors import InputError
+from ..models.copying import copy_model
+from ..models.state import tracking_norms, trainable_parameters
+from .message import ObservedMessage
 
 
-def check_clients(clients: tuple[int, ...], inputs: Inputs) -> None:
-    if not isinstance(inputs, ImageInput):
-        raise InputError("Only clients that hold images can be summed.")
-    if not all(type(count) is int and count > 0 for count in clients):
-        raise InputError(f"clients must be positive numbers of images, not {clients}.")
-    if sum(clients) != inputs.count:
-        raise InputError(f"The clients hold {sum(clients)} images, not {inputs.count}.")
-
-
-def summed(observations: Sequence["Observation"]) -> dict[str, Any]:
+def summed(observations: Sequence[ObservedMessage]) -> dict[str, Any]:
     """The fields in which the sum differs from the first of `observations`."""
     if not observations:
         raise InputError("A sum needs at least one observation.")
     first, counts = observations[0], []
     for position, other in enumerate(observations):
-        if not isinstance(other.inputs, ImageInput) or other.clients is not None:
-            raise InputError(f"Observation {position} is not that of one client with images.")
-        counts.append(other.inputs.count)
+        if other.inputs.known_count is None or other.clients is not None:
+            raise InputError(
+                f"Observation {position} is not that of one client with a known number of examples."
+            )
+        if other.algorithm or any(d.overrides("decode_update") for d in other.channel.defences):
+            raise InputError(
+                f"Observation {position} has a client algorithm of its own, or a defence that the "
+                "server decodes, and such messages cannot be summed."
+            )
+        counts.append(other.inputs.known_count)
     shared = _shared(first)
     for position, other in enumerate(observations):
         for key, value in _shared(other).items():
@@ -54,10 +49,9 @@ def summed(observations: Sequence["Observation"]) -> dict[str, Any]:
     if not first.channel.compressor.lossless:
         caveats["Each client compressed its update, and the sum hides what that lost."] = None
     labels = [one.labels for one in observations if one.labels is not None]
-    model = copy.deepcopy(first.model)
-    for module in model.modules():
-        if isinstance(module, _NormBase) and module.training:
-            module.reset_running_stats()
+    model = copy_model(first.model)
+    for norm in tracking_norms(model).values():
+        norm.reset_running_stats()
     return {
         "model": model,
         "payload": payload,
@@ -70,8 +64,7 @@ def summed(observations: Sequence["Observation"]) -> dict[str, Any]:
     }
 
 
-def _shared(observation: "Observation") -> dict[str, Any]:
-    assert isinstance(observation.inputs, ImageInput)
+def _shared(observation: ObservedMessage) -> dict[str, Any]:
     return {
         "weights": fingerprint(trainable_parameters(observation.model)),
         "train or eval mode": [module.training for module in observation.model.modules()],

@@ -1,4 +1,4 @@
-"""The embedded engine: any two Flower apps, in this process, one client at a time."""
+"""Any two Flower apps in this process, one client at a time, with no Ray to wait for."""
 
 import itertools
 from collections.abc import Iterable
@@ -6,15 +6,16 @@ from collections.abc import Iterable
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
+from flwr.supercore.run import Run
 
-from .internals import CLIENT_RAISED, SERVER_NODE, Run, server_identity, set_message_id
+from harness.flower.internals import CLIENT_RAISED, SERVER_NODE, server_identity
 
 _RUN_ID = 1
 
 
 def run_embedded(server_app: ServerApp, client_app: ClientApp, clients: int) -> None:
     """Run two Flower apps without Ray. Client `i` has the `partition-id` `i`."""
-    with server_identity(_RUN_ID):
+    with server_identity():
         context = Context(_RUN_ID, SERVER_NODE, {}, RecordDict(), {})
         server_app(EmbeddedGrid(client_app, clients), context)
 
@@ -51,12 +52,11 @@ class EmbeddedGrid(Grid):
         return self._nodes
 
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        # All are copied first: between two clients' training, the processor's caches are cold.
         delivered = {}
         for message in messages:
             key = next(self._message_ids)
-            set_message_id(message, key)
-            delivered[key] = Message(metadata=message.metadata, content=_copied(message.content))  # type: ignore[call-overload]
+            message.metadata.__dict__["_message_id"] = key
+            delivered[key] = Message(metadata=message.metadata, content=_copied(message.content))
         for key, message in delivered.items():
             self._replies[key] = self._answer(message)
         return list(delivered)

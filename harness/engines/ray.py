@@ -3,8 +3,9 @@
 import os
 import sys
 import tempfile
+import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from types import ModuleType
@@ -12,45 +13,65 @@ from types import ModuleType
 import psutil
 import torch
 from flwr.app import Context
-from flwr.clientapp import ClientApp
-from flwr.serverapp import ServerApp
+from flwr.serverapp import Grid, ServerApp
 
 from ..errors import InputError, RunError, import_extra
+from ..federation.calls import Exchange
+from ..federation.client import Client
+from ..federation.config import FederationConfig
+from ..federation.federation import Federation
 from ..plugins import load_files
-from .client import Worker
-from .config import FederationConfig
-from .federation import Federation
+from .cohort import COHORTS, Cohort
+from .grid import GridExchange, client_app
 
-_workers: dict[str, Worker] = {}
+_clients: dict[str, Client] = {}
 
 
-class RemoteWorker:
-    """Finds a worker process's `Worker`. It travels with every message, so it holds no data."""
+@COHORTS.register("ray")
+class OnRay(Cohort):
+    """As Flower nodes on its simulation engine, side by side."""
+
+    default_threads = 1
+
+    def check(self, config: FederationConfig) -> None:
+        import_ray(local=config.ray_address is None)
+
+    def serve(self, federation: Federation, server: Callable[[Exchange], None]) -> None:
+        config, app, stop = federation.config, ServerApp(), threading.Event()
+
+        @app.main()
+        def main(grid: Grid, context: Context) -> None:
+            server(GridExchange(grid, config.clients, stop))
+
+        nodes = client_app(RemoteClient(config, federation.data.digest()))
+        try:
+            with ray_session(config.ray_address) as ray:
+                from flwr.simulation import run_simulation
+
+                backend = {"client_resources": resources_of(ray, config.threads, config.device)}
+                run_simulation(app, nodes, config.clients, backend_config=backend)  # type: ignore[arg-type]
+        finally:
+            stop.set()
+
+
+class RemoteClient:
+    """Finds a worker process's `Client`. It travels with every message, so it holds no data."""
 
     def __init__(self, config: FederationConfig, digest: str | None, key: str = "") -> None:
         self._config = config
         self._digest = digest
         self._key = key or uuid.uuid4().hex
 
-    def __call__(self, context: Context) -> Worker:
-        if self._key not in _workers:
-            _workers.clear()
+    def __call__(self, context: Context) -> Client:
+        if self._key not in _clients:
+            _clients.clear()
             load_files(self._config.plugins)
             torch.set_num_threads(self._config.threads or 1)
             federation = Federation(self._config)
             if self._digest not in (None, federation.data.digest()):
                 raise InputError("This worker's copy of the dataset differs from the server's.")
-            _workers[self._key] = Worker(federation)
-        return _workers[self._key]
-
-
-def run_on_ray(server_app: ServerApp, client_app: ClientApp, config: FederationConfig) -> None:
-    with ray_session(config.ray_address) as ray:
-        from flwr.simulation import run_simulation
-
-        resources = resources_of(ray, config.threads, config.device)
-        backend = {"client_resources": resources}
-        run_simulation(server_app, client_app, config.clients, backend_config=backend)  # type: ignore[arg-type]
+            _clients[self._key] = Client(federation)
+        return _clients[self._key]
 
 
 def resources_of(ray: ModuleType, threads: int | None, device: str) -> dict[str, int]:

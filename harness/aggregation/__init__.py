@@ -1,0 +1,1 @@
+"""How the server turns a round's replies into new weights."""

@@ -1,0 +1,115 @@
+"""The seam for a client's side of a round."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from meta import Params
+
+from ..aggregation.aggregator import Aggregator
+from ..aggregation.mean import Mean
+from ..channel.messages import Broadcast
+from ..distortion import Stage
+from ..registry import Registry, SettingError
+from ..training.examples import Examples
+from ..training.local import Correction, LocalTraining
+
+
+@dataclass(frozen=True, eq=False)
+class ClientContext:
+    """Where a client stands, and its way to train.
+
+    Attributes:
+        client: Its number, counted from 0.
+        round: Counted from 1.
+        generator: Its private randomness in this round.
+        training: Its settings, with this round's learning rate.
+    """
+
+    client: int
+    round: int
+    generator: torch.Generator
+    training: LocalTraining
+    _update: Callable[[Params, Examples, Correction | None], Params] = field(repr=False)
+
+    def train(
+        self, weights: Params, examples: Examples, correction: Correction | None = None
+    ) -> Params:
+        """The update, `weights` less where the client's steps on `examples` take them.
+
+        A client takes real steps, and an attacker's replay differentiable ones.
+
+        Args:
+            weights: Those that are shared. The client supplies its local ones.
+            examples: In the order of their batches.
+            correction: `(weights, gradient) -> gradient`, applied before each step.
+        """
+        return self._update(weights, examples, correction)
+
+
+@dataclass(frozen=True, eq=False)
+class ClientResult:
+    """What a client's round comes to.
+
+    Attributes:
+        update: The weights that it was sent, less its final weights.
+        extras: Sent through the channel with the update. Shaped like the broadcast's extras.
+        state: Kept until this client's next round, and never sent.
+        metrics: Averaged into the round's line. They are the simulator's measurement: the server
+            does not see them, and no epsilon covers them.
+    """
+
+    update: Params
+    extras: Params = field(default_factory=dict)
+    state: Params = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+class ClientAlgorithm(Stage):
+    """A client's round as a pure function, with the aggregator that goes with it.
+
+    As it stands this is FedAvg. A subclass overrides what its paper changes.
+    """
+
+    personalises: ClassVar[bool] = False
+    """Whether its model is meant to be adapted, so that a run measures that unasked."""
+
+    def client_update(
+        self, broadcast: Broadcast, state: Params, examples: Examples, context: ClientContext
+    ) -> ClientResult:
+        """One round. It changes none of its arguments. `state` is empty in a client's first."""
+        return ClientResult(context.train(broadcast.weights, examples))
+
+    def initial_extras(self, weights: Params) -> Params:
+        """What the server sends beside `weights` in round 1, and each client sends back."""
+        return {}
+
+    def local_weights(self, model: nn.Module) -> Collection[str]:
+        """The names of the weights and statistics that each client keeps to itself."""
+        return ()
+
+    def client_training(self, training: LocalTraining) -> LocalTraining:
+        """The user's `training`, with the settings that this algorithm decides."""
+        return training
+
+    def aggregator(self) -> Aggregator:
+        return Mean()
+
+    @property
+    def only_trains(self) -> bool:
+        """Whether a client's round is its `LocalTraining` and nothing else."""
+        return type(self).client_update is ClientAlgorithm.client_update
+
+
+ALGORITHMS: Registry[ClientAlgorithm] = Registry("client algorithm", ClientAlgorithm)
+
+
+def imposed(training: LocalTraining, **settings: Any) -> LocalTraining:
+    """`training` with `settings`. The user's own value for one of them is refused, not dropped."""
+    for key, value in settings.items():
+        if getattr(training, key) not in (getattr(LocalTraining(), key), value):
+            raise SettingError(f"training.{key}", "the strategy sets this, to another value.")
+    return training.model_copy(update=settings)

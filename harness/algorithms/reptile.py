@@ -1,0 +1,17 @@
+"""Nichol, Achiam and Schulman, "On First-Order Meta-Learning Algorithms", 2018."""
+
+from pydantic import PositiveFloat
+
+from ..aggregation.mean import Mean
+from .algorithm import ALGORITHMS, ClientAlgorithm
+
+
+@ALGORITHMS.register("reptile")
+class Reptile(ClientAlgorithm):
+    """Move `step_size` of the way to the clients' mean weights, each client counting once."""
+
+    personalises = True
+    step_size: PositiveFloat = 0.5
+
+    def aggregator(self) -> Mean:
+        return Mean(weighted_by="clients", rate=self.step_size)

@@ -1,0 +1,256 @@
+"""Flower's strategies as aggregators: its own by name, and any object of the user's."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Annotated, Any, ClassVar, cast
+
+from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp import strategy as flower
+from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from meta import Params
+
+from ..aggregation.aggregator import AGGREGATORS, Aggregator, Reply, ServerState
+from ..algorithms.algorithm import imposed
+from ..channel.messages import cast_like
+from ..errors import RunError
+from ..memory import check_memory
+from ..registry import SettingError
+from ..training.local import LocalTraining
+from .internals import SERVER_NODE, server_identity
+from .records import final_weights, only_arrays, to_record, to_tensors
+from .strategy_state import restore_strategy, save_strategy
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+_FIRST_NODE = SERVER_NODE + 1
+_CLIENT_SIDE_CLIPPING = (
+    flower.DifferentialPrivacyClientSideFixedClipping,
+    flower.DifferentialPrivacyClientSideAdaptiveClipping,
+)
+
+
+@dataclass(eq=False)
+class _Memory:
+    """A live strategy, and this round's message to each client with the weights in it."""
+
+    strategy: flower.Strategy
+    sent: dict[int, tuple[Message, Params]] = field(default_factory=dict)
+
+
+_Total = tuple[_Memory, list[Message]]
+
+
+class FlowerAggregator(Aggregator):
+    """Shows a Flower strategy the round's clients as nodes, and their replies as plain weights.
+
+    It holds every reply of a round, in float64.
+    """
+
+    @abstractmethod
+    def build(self, clients_per_round: int) -> flower.Strategy: ...
+
+    def initial_memory(self, server: ServerState, clients_per_round: int) -> _Memory:
+        if server.extras:
+            raise SettingError(
+                "aggregator", "a Flower strategy cannot take the algorithm's extras."
+            )
+        values = sum(weight.numel() for weight in server.weights.values())
+        check_memory(
+            8 * values * clients_per_round,
+            f"This strategy holds every reply of a round, and {clients_per_round:,} of them",
+            "Lower clients_per_round, or use fedavg, which holds one running sum.",
+        )
+        return _Memory(self.build(clients_per_round))
+
+    def weights_to_send(self, server: ServerState, clients: Sequence[int]) -> dict[int, Params]:
+        memory, arrays = server.memory, to_record(server.weights)
+        grid = SimpleNamespace(get_node_ids=lambda: [_FIRST_NODE + client for client in clients])
+        with server_identity():
+            messages = list(
+                memory.strategy.configure_train(
+                    server.round, arrays.copy(), ConfigRecord(), cast(Grid, grid)
+                )
+            )
+        memory.sent = {}
+        for message in messages:
+            record = only_arrays(message.content)[1]
+            weights = server.weights
+            if record != arrays:
+                weights = cast_like(to_tensors(record), weights)
+            memory.sent[message.metadata.dst_node_id - _FIRST_NODE] = message, weights
+        return {client: weights for client, (_, weights) in memory.sent.items()}
+
+    def start(self, server: ServerState) -> _Total:
+        return server.memory, []
+
+    def add(self, total: _Total, reply: Reply) -> _Total:
+        memory, replies = total
+        message, start = memory.sent[reply.client]
+        # No training loss: it would leak, and no epsilon would cover it.
+        metrics = MetricRecord({"num-examples": reply.examples, "num-clients": 1})
+        content = RecordDict({"arrays": final_weights(start, reply.update), "metrics": metrics})
+        with server_identity():
+            replies.append(Message(content, reply_to=message))
+        return total
+
+    def finish(self, total: _Total, server: ServerState) -> ServerState:
+        memory, replies = total
+        try:
+            arrays, _ = memory.strategy.aggregate_train(server.round, replies)
+        except (AggregationError, InconsistentMessageReplies) as error:
+            raise RunError(f"The strategy failed in round {server.round}: {error}") from error
+        if arrays is None:
+            raise RunError(f"The strategy gave no weights in round {server.round}.")
+        return replace(server, weights=to_tensors(arrays))
+
+    def save_memory(self, memory: _Memory) -> tuple[Params, list[str]]:
+        return save_strategy(memory.strategy)
+
+    def load_memory(self, initial: _Memory, tensors: Params) -> _Memory:
+        restore_strategy(initial.strategy, tensors)
+        return initial
+
+
+class _Stock(FlowerAggregator):
+    """Its settings are the keywords of one of Flower's classes."""
+
+    stock: ClassVar[type[flower.FedAvg]]
+
+    def build(self, clients_per_round: int) -> flower.Strategy:
+        # The server samples; a strategy is shown the chosen clients, and takes them all.
+        return self.stock(min_train_nodes=1, min_available_nodes=1, **dict(self))
+
+    def caveats(self, replies: int) -> list[str]:
+        return strategy_caveats(_Stock.build(self, replies), replies)
+
+
+@AGGREGATORS.register("fedavgm")
+class FedAvgM(_Stock):
+    """FedAvg with momentum on the server."""
+
+    stock = flower.FedAvgM
+    server_learning_rate: PositiveFloat = 1.0
+    server_momentum: Fraction = 0.9
+
+
+@AGGREGATORS.register("fedadagrad")
+class FedAdagrad(_Stock):
+    """Adagrad on the server, at the rate `eta`, with `tau` added to its denominator."""
+
+    stock = flower.FedAdagrad
+    eta: PositiveFloat = 0.01
+    tau: PositiveFloat = 1e-3
+
+
+class _WithMoments(FedAdagrad):
+    beta_1: Fraction = 0.9
+    beta_2: Fraction = 0.99
+
+
+@AGGREGATORS.register("fedadam")
+class FedAdam(_WithMoments):
+    """Adam on the server, with Flower's bias correction, which the paper does not have."""
+
+    stock = flower.FedAdam  # type: ignore[assignment]
+
+
+@AGGREGATORS.register("fedyogi")
+class FedYogi(_WithMoments):
+    """Yogi on the server."""
+
+    stock = flower.FedYogi  # type: ignore[assignment]
+
+
+@AGGREGATORS.register("fedmedian")
+class FedMedian(_Stock):
+    """The median of each weight."""
+
+    stock = flower.FedMedian
+
+
+@AGGREGATORS.register("fedtrimmedavg")
+class FedTrimmedAvg(_Stock):
+    """The mean of each weight, without the share `beta` at either end."""
+
+    stock = flower.FedTrimmedAvg
+    beta: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
+
+
+@AGGREGATORS.register("krum")
+class Krum(_Stock):
+    """The one client whose weights lie nearest to its neighbours'."""
+
+    stock = flower.Krum
+    num_malicious_nodes: NonNegativeInt = 0
+
+    def build(self, clients_per_round: int) -> flower.Strategy:
+        if clients_per_round < (least := 2 * self.num_malicious_nodes + 3):
+            raise SettingError("strategy", f"this Krum needs at least {least} clients a round.")
+        return super().build(clients_per_round)
+
+
+class Given(FlowerAggregator):
+    """A strategy object of the user's. A run works on a copy."""
+
+    strategy: flower.Strategy
+
+    def build(self, clients_per_round: int) -> flower.Strategy:
+        for layer in _layers(self.strategy):
+            if isinstance(layer, _CLIENT_SIDE_CLIPPING):
+                raise SettingError(
+                    "strategy",
+                    f"{type(layer).__name__} needs a mod that these clients lack, so nothing would "
+                    "be clipped. Use Flower's server-side wrapper, or the clip and noise defences.",
+                )
+            for key in ("min_train_nodes", "min_available_nodes"):
+                if getattr(layer, key, 0) > clients_per_round:
+                    raise SettingError(
+                        "strategy",
+                        f"its {key} is {getattr(layer, key)}, so it would wait for ever in rounds "
+                        f"of {clients_per_round} clients.",
+                    )
+        return copy.deepcopy(self.strategy)
+
+    def caveats(self, replies: int) -> list[str]:
+        return strategy_caveats(self.strategy, replies)
+
+    def client_training(self, training: LocalTraining) -> LocalTraining:
+        for layer in _layers(self.strategy):
+            if isinstance(layer, flower.FedProx):
+                return imposed(training, proximal_mu=layer.proximal_mu)
+        return training
+
+
+def from_object(value: Any) -> Given | None:
+    return Given(strategy=value) if isinstance(value, flower.Strategy) else None
+
+
+def strategy_caveats(strategy: flower.Strategy, replies: int) -> list[str]:
+    """Where one of Flower's robust strategies is silently not robust, with so few replies."""
+    caveats = []
+    for layer in _layers(strategy) if replies else ():
+        if isinstance(layer, flower.FedTrimmedAvg) and 0 < layer.beta * replies < 1:
+            caveats.append(
+                f"FedTrimmedAvg trims nothing: {layer.beta:g} of {replies} replies is less than "
+                "one, so it takes their plain mean. Raise beta, or the clients in a round."
+            )
+        if isinstance(layer, flower.MultiKrum) and replies < 2 * layer.num_malicious_nodes + 3:
+            caveats.append(
+                f"Krum had {replies} replies, too few to withstand "
+                f"{layer.num_malicious_nodes} malicious clients."
+            )
+    return caveats
+
+
+def _layers(strategy: flower.Strategy) -> list[flower.Strategy]:
+    """The strategy and those that it wraps."""
+    layers = [strategy]
+    for layer in layers:
+        layers += [inner for inner in vars(layer).values() if isinstance(inner, flower.Strategy)]
+    return layers

@@ -1,0 +1,148 @@
+"""An Observation as one safetensors file."""
+
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from meta import Params
+from meta.params import LossFunction
+
+from ..algorithms.algorithm import ALGORITHMS
+from ..channel.channel import Channel
+from ..channel.compressor import check_shapes
+from ..errors import InputError
+from ..inputs import INPUTS
+from ..models.architecture import MODELS, Blueprint
+from ..models.copying import copy_model
+from ..storage import load_tensors, save_tensors, under_prefix, with_prefix
+from ..tasks.task import TASKS, Task
+from ..training.local import LocalTraining
+from .message import ObservedMessage
+
+Observed = TypeVar("Observed", bound=ObservedMessage)
+
+
+def write_observation(seen: ObservedMessage, path: Path) -> None:
+    tensors = with_prefix("weights", seen.model.state_dict())
+    tensors |= with_prefix("buffers", _unlisted_buffers(seen.model))
+    tensors |= with_prefix("statistics", seen.statistics or {})
+    tensors |= with_prefix("broadcast_extras", seen.broadcast_extras)
+    tensors["payload"] = torch.frombuffer(bytearray(seen.payload), dtype=torch.uint8)
+    if seen.labels is not None:
+        tensors["labels"] = seen.labels
+    header: dict[str, Any] = {
+        "inputs": INPUTS.describe(seen.inputs),
+        "training": seen.training and seen.training.model_dump(mode="json"),
+        "channel": seen.channel.model_dump(mode="json"),
+        "loss": "cross_entropy" if seen.loss_fn is cross_entropy else "custom",
+        "blueprint": seen.blueprint and seen.blueprint.model_dump(mode="json"),
+        "eval_modules": [name for name, m in seen.model.named_modules() if not m.training],
+        "covered": list(seen.update),
+        "caveats": seen.caveats,
+        "clients": seen.clients,
+    }
+    if isinstance(seen.loss_fn, Task) and TASKS.holds(seen.loss_fn):
+        header["task"] = TASKS.describe(seen.loss_fn)
+    if seen.algorithm is not None:
+        header["algorithm"] = ALGORITHMS.describe(seen.algorithm)
+        header |= {"round": seen.round, "client": seen.client}
+    save_tensors(path, "observation", tensors, header)
+
+
+def read_observation(
+    cls: type[Observed], path: Path, model: nn.Module | None, loss_fn: LossFunction | None
+) -> Observed:
+    tensors, header = load_tensors(path, "observation")
+    try:
+        loss_fn = loss_fn or _stored_loss(header)
+        blueprint = _rebuildable(header["blueprint"]) if model is None else None
+        source = blueprint if model is None else copy_model(model)
+        model = _restored(source, under_prefix("weights", tensors), header)
+        _restore_buffers(model, under_prefix("buffers", tensors))
+        return cls(
+            model=model,
+            payload=tensors["payload"].numpy().tobytes(),
+            inputs=INPUTS.resolve(header["inputs"]),
+            training=header["training"] and LocalTraining(**header["training"]),
+            channel=Channel(**header["channel"]),
+            loss_fn=loss_fn,
+            labels=tensors.get("labels"),
+            statistics=under_prefix("statistics", tensors) or None,
+            blueprint=blueprint,
+            caveats=tuple(map(str, header["caveats"])),
+            clients=tuple(header["clients"]) if header.get("clients") else None,
+            algorithm=header.get("algorithm") and ALGORITHMS.resolve(header["algorithm"]),
+            round=int(header.get("round", 1)),
+            client=int(header.get("client", 0)),
+            broadcast_extras=under_prefix("broadcast_extras", tensors),
+        )
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise InputError(f"{path} is a damaged observation: {error!r}") from error
+
+
+def _stored_loss(header: dict[str, Any]) -> LossFunction:
+    if header["loss"] == "cross_entropy":
+        return cross_entropy
+    if "task" not in header:
+        raise InputError("Its client had a loss of its own. Pass that as loss_fn.")
+    if (name := header["task"]["name"]) not in TASKS:
+        raise InputError(
+            f"Its client's task, {name!r}, is not registered. Load the plug-in that has it, or "
+            "pass it as loss_fn."
+        )
+    return TASKS.resolve(header["task"]).loss_fn
+
+
+def _rebuildable(stored: dict[str, Any] | None) -> Blueprint:
+    name = stored["architecture"]["name"] if stored else ""
+    if not stored or name not in MODELS or MODELS[name].runs_user_code:
+        raise InputError(
+            "Its model is not a built-in one, and opening a file never runs code. "
+            "Pass the model: model= in Python, or --model file.py:factory."
+        )
+    return Blueprint(**stored)
+
+
+def _restored(
+    source: nn.Module | Blueprint | None, weights: Params, header: dict[str, Any]
+) -> nn.Module:
+    shapes = {name: tensor.shape for name, tensor in weights.items()}
+    if isinstance(source, Blueprint):
+        # On the meta device first, so that a false blueprint allocates nothing.
+        with torch.device("meta"):
+            check_shapes(shapes, source.build().state_dict(), "The file")
+        source = source.build()
+    assert source is not None
+    check_shapes(shapes, source.state_dict(), "The file")
+    source.load_state_dict(weights)
+    for name, module in source.named_modules():
+        module.training = name not in header["eval_modules"]
+    for name, parameter in source.named_parameters():
+        parameter.requires_grad_(name in header["covered"])
+    return source
+
+
+def _unlisted_buffers(model: nn.Module) -> Params:
+    """The non-persistent ones, which `state_dict` leaves out. safetensors takes no sparse one."""
+    listed = model.state_dict()
+    return {
+        name: buffer
+        for name, buffer in model.named_buffers(remove_duplicate=False)
+        if name not in listed and buffer.layout == torch.strided
+    }
+
+
+def _restore_buffers(model: nn.Module, buffers: Params) -> None:
+    device = next(model.parameters()).device
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name, buffer in buffers.items():
+        path, _, own = name.rpartition(".")
+        if path not in modules or own not in modules[path]._non_persistent_buffers_set:
+            raise InputError(f"The model has no non-persistent buffer {name!r}.")
+        # Not copied in place: a cache may have another shape, or be None, in a fresh model.
+        setattr(modules[path], own, buffer.to(device))

@@ -1,0 +1,114 @@
+"""One message, and what its server knows of how it was made."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from meta import Params
+from meta.params import LossFunction
+
+from ..algorithms.algorithm import ClientAlgorithm, ClientContext
+from ..channel.channel import Channel
+from ..channel.compressor import check_shapes
+from ..channel.messages import Broadcast, joined, parted
+from ..channel.payload import fingerprint
+from ..errors import InputError
+from ..inputs import Inputs
+from ..models.architecture import Blueprint
+from ..models.state import trainable_parameters
+from ..randomness import torch_stream
+from ..training.examples import Examples
+from ..training.local import Correction, LocalTraining, one_gradient
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ObservedMessage:
+    """The fields of an `Observation`, and their checks."""
+
+    model: nn.Module = field(repr=False)
+    payload: bytes = field(repr=False)
+    inputs: Inputs
+    training: LocalTraining | None = None
+    channel: Channel = field(default_factory=Channel)
+    loss_fn: LossFunction = cross_entropy
+    labels: Tensor | None = None
+    statistics: Params | None = field(default=None, repr=False)
+    blueprint: Blueprint | None = None
+    caveats: tuple[str, ...] = ()
+    clients: tuple[int, ...] | None = None
+    algorithm: ClientAlgorithm | None = None
+    round: int = 1
+    client: int = 0
+    broadcast_extras: Params = field(default_factory=dict, repr=False)
+    update: Params = field(init=False, repr=False)
+    extras: Params = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inputs, Inputs):
+            raise InputError(
+                f"inputs must be a description such as ImageInput, not {self.inputs!r}."
+            )
+        if self.clients is not None:
+            self._check_clients(self.clients)
+        weights = trainable_parameters(self.model)
+        device = next(self.model.parameters()).device
+        broadcast_extras = {name: t.to(device) for name, t in self.broadcast_extras.items()}
+        like = joined(weights, broadcast_extras)
+        sent = self.channel.receive(self.payload, origin=fingerprint(weights), like=like)
+        update, extras = parted({name: t.to(like[name]) for name, t in sent.items()}, weights)
+        object.__setattr__(self, "broadcast_extras", broadcast_extras)
+        object.__setattr__(self, "update", update)
+        object.__setattr__(self, "extras", extras)
+        if self.labels is not None:
+            labels = torch.atleast_1d(torch.as_tensor(self.labels)).detach().clone()
+            if (count := self.inputs.known_count) not in (None, len(labels)):
+                raise InputError(f"There are {len(labels)} labels for {count} {self.inputs.noun}s.")
+            object.__setattr__(self, "labels", labels)
+        if self.statistics is not None:
+            buffers = dict(self.model.named_buffers())
+            known = {name: buffers[name] for name in self.statistics if name in buffers}
+            check_shapes({n: t.shape for n, t in self.statistics.items()}, known, "statistics")
+            granted = {name: t.detach().clone() for name, t in self.statistics.items()}
+            object.__setattr__(self, "statistics", granted)
+
+    def replay(
+        self,
+        examples: Examples,
+        *,
+        model: nn.Module | None = None,
+        loss_fn: LossFunction | None = None,
+    ) -> Params:
+        """What one client with `examples` would have handed to the channel, differentiably.
+
+        That is its update and, under names that start with `extras/`, its extras. `model` and
+        `loss_fn` run in place of the Observation's.
+        """
+        model = self.model if model is None else model
+        loss_fn = self.loss_fn if loss_fn is None else loss_fn
+        weights = {name: weight.detach() for name, weight in trainable_parameters(model).items()}
+        defences, training = self.channel.defences, self.training
+        if training is None:
+            return one_gradient(model, weights, examples, loss_fn, defences)
+
+        def train(weights: Params, examples: Examples, correction: Correction | None) -> Params:
+            settings = {"loss_fn": loss_fn, "defences": defences, "correction": correction}
+            return training.replay(model, examples, weights=weights, **settings)  # type: ignore[arg-type]
+
+        if self.algorithm is None:
+            return train(weights, examples, None)
+        draws = torch_stream(0, "replayed algorithm")
+        context = ClientContext(self.client, self.round, draws, training, train)
+        broadcast = Broadcast(weights, self.broadcast_extras)
+        result = self.algorithm.client_update(broadcast, {}, examples, context)
+        return joined(result.update, result.extras)
+
+    def _check_clients(self, clients: tuple[int, ...]) -> None:
+        count, nouns = self.inputs.known_count, f"{self.inputs.noun}s"
+        if count is None:
+            raise InputError(f"Clients that hold {nouns} cannot be summed.")
+        if not all(type(size) is int and size > 0 for size in clients):
+            raise InputError(f"clients must be positive numbers of {nouns}, not {clients}.")
+        if sum(clients) != count:
+            raise InputError(f"The clients hold {sum(clients)} {nouns}, not {count}.")

@@ -1,0 +1,198 @@
+"""The ways to come by an Observation."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from meta import Params
+from meta.params import LossFunction
+
+from ..channel.channel import Channel
+from ..channel.compressor import check_shapes
+from ..channel.payload import fingerprint
+from ..errors import InputError, suggest
+from ..inputs import Inputs
+from ..models.copying import copy_model
+from ..models.state import tracking_norms, trainable_parameters
+from ..training.local import LocalTraining
+from .files import read_observation, write_observation
+from .message import ObservedMessage
+from .sums import summed
+
+
+class Observation(ObservedMessage):
+    """What a server knows of one message: never the data, a residual or the run's seed.
+
+    Make one with `from_gradient`, `from_weights`, `from_sum` or `load`, or capture one in a
+    federation.
+
+    Attributes:
+        model: A copy of the client's model at the broadcast weights, in the client's mode.
+            The parameters that the message does not cover are frozen.
+        payload: The bytes that arrived.
+        update: What they decompress to: a gradient, or starting weights minus final weights.
+        inputs: What the model takes.
+        training: The client's steps. None means that the message is one gradient.
+        channel: The defences and the compressor.
+        loss_fn: The client's loss: a function, or a `Task`.
+        labels: The labels, if the threat model grants them.
+        statistics: The model's buffers after the client's steps, if it grants those.
+        blueprint: How to rebuild the model, if it is a registered one.
+        caveats: Sentences on where the client differed from what is recorded here.
+        clients: For the sum of several clients, how many examples each holds. `update` is then
+            their mean, weighted by those numbers, and `inputs` counts the examples of all.
+        algorithm: The client's, if it did more than follow `training`. It ran as `client` in
+            `round`, on `broadcast_extras`, with a state of its own that the attacker lacks.
+        extras: What that algorithm sent beside the update.
+    """
+
+    @classmethod
+    def from_gradient(
+        cls,
+        model: nn.Module,
+        gradient: Mapping[str, Tensor | None],
+        inputs: Inputs,
+        *,
+        labels: Tensor | None = None,
+        statistics: Params | None = None,
+        loss_fn: LossFunction = cross_entropy,
+        channel: Channel | None = None,
+        seed: int = 0,
+    ) -> "Observation":
+        """Observe one gradient.
+
+        Args:
+            model: At the weights where the gradient was taken. Its mode is the client's.
+            gradient: By parameter name. It may cover only some of them.
+            inputs: What the model takes, such as an `ImageInput`.
+            labels: Grants the labels.
+            statistics: Grants the buffers as the client's forward pass left them. `model` must
+                then hold them as they were before it.
+            loss_fn: A `Task`, or `(outputs, targets) -> scalar`. Mean cross-entropy by default.
+            channel: Sends the gradient through these defences and this compressor first.
+                Their batch and gradient stages are recorded as having run already.
+            seed: Fixes the channel's noise. It is not kept.
+
+        Example:
+            >>> import torch
+            >>> from harness import ImageInput
+            >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+            >>> cross_entropy(model(torch.rand(1, 1, 8, 8)), torch.tensor([3])).backward()
+            >>> gradient = {name: weight.grad for name, weight in model.named_parameters()}
+            >>> observation = Observation.from_gradient(model, gradient, ImageInput((1, 8, 8)))
+        """
+        if not isinstance(gradient, Mapping):
+            raise InputError(
+                "gradient must map parameter names to tensors, such as "
+                "{name: weight.grad for name, weight in model.named_parameters()}."
+            )
+        update = {name: grad for name, grad in gradient.items() if grad is not None}
+        public = _public_copy(model, update, keep_statistics=statistics is not None)
+        return cls(
+            model=public,
+            inputs=inputs,
+            labels=labels,
+            statistics=statistics,
+            loss_fn=loss_fn,
+            **_sent(public, update, channel, seed),
+        )
+
+    @classmethod
+    def from_weights(
+        cls,
+        model: nn.Module,
+        after: Mapping[str, Tensor] | nn.Module,
+        inputs: Inputs,
+        training: LocalTraining,
+        *,
+        labels: Tensor | None = None,
+        statistics: bool = False,
+        loss_fn: LossFunction = cross_entropy,
+        channel: Channel | None = None,
+        seed: int = 0,
+    ) -> "Observation":
+        """Observe a FedAvg reply: `training` took the weights of `model` to `after`.
+
+        `after` is a state dict or a module. `statistics=True` grants its buffers. The other
+        arguments are those of `from_gradient`.
+        """
+        final = after.state_dict() if isinstance(after, nn.Module) else after
+        start = trainable_parameters(model)
+        known = model.state_dict()
+        like = start | {name: known[name] for name in final if name in known}
+        check_shapes({name: t.shape for name, t in final.items()}, like, "after")
+        update = {
+            name: (weight - final[name].to(weight)).detach() for name, weight in start.items()
+        }
+        buffers = {name: final[name] for name, _ in model.named_buffers() if name in final}
+        if statistics and not buffers:
+            raise InputError("statistics=True, but `after` holds none of the model's buffers.")
+        public = _public_copy(model, update, keep_statistics=statistics)
+        return cls(
+            model=public,
+            inputs=inputs,
+            training=training,
+            labels=labels,
+            statistics=buffers if statistics else None,
+            loss_fn=loss_fn,
+            **_sent(public, update, channel, seed),
+        )
+
+    @classmethod
+    def from_sum(cls, observations: Sequence["Observation"]) -> "Observation":
+        """Observe only the sum of these clients' messages, as under secure aggregation.
+
+        They must share their weights and settings. Each is weighted by its number of examples, as
+        FedAvg does. Labels are granted if every client's are, and statistics never.
+        """
+        changes = summed(observations)
+        return replace(observations[0], **changes)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, which is enough to attack on another machine."""
+        write_observation(self, Path(path))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        model: nn.Module | None = None,
+        loss_fn: LossFunction | None = None,
+    ) -> "Observation":
+        """Read what `save` wrote. No code in the file is run, so code of your own is passed here.
+
+        Args:
+            path: The file.
+            model: A model of the same structure, unless the client's was a registered one.
+            loss_fn: The client's loss, unless it was cross-entropy or a registered task.
+        """
+        return read_observation(cls, Path(path), model, loss_fn)
+
+
+def _sent(model: nn.Module, update: Params, channel: Channel | None, seed: int) -> dict[str, Any]:
+    channel = channel or Channel()
+    dense = {name: t.to_dense() for name, t in update.items()}
+    payload, _ = channel.send(dense, origin=fingerprint(trainable_parameters(model)), seed=seed)
+    return {"channel": channel, "payload": payload}
+
+
+def _public_copy(model: nn.Module, update: Params, keep_statistics: bool) -> nn.Module:
+    """A copy without what the client's own forward pass may have left in the model."""
+    names = dict(model.named_parameters())
+    if unknown := sorted(update.keys() - names.keys()):
+        raise InputError(f"The model has no parameter {unknown[0]!r}. {suggest(unknown[0], names)}")
+    if not update:
+        raise InputError("The gradient holds no tensors. Was backward() called?")
+    public = copy_model(model)
+    for name, parameter in public.named_parameters():
+        parameter.requires_grad_(name in update)
+        parameter.grad = None
+    for norm in () if keep_statistics else tracking_norms(public).values():
+        norm.reset_running_stats()
+    return public

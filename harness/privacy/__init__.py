@@ -1,0 +1,1 @@
+"""Mechanisms of differential privacy, what each spends, and the accountant that adds it up."""

@@ -1,0 +1,5 @@
+"""What a model is trained to do: the loss, the metrics, and what a target is."""
+
+from . import binary, classification, multilabel, regression
+
+__all__ = ["binary", "classification", "multilabel", "regression"]

@@ -1,0 +1,100 @@
+"""The seam for a loss and its metrics."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from meta.params import LossFunction
+
+from ..errors import InputError
+from ..registry import Component, Registry
+
+IGNORED = -100
+"""The class number of a row that has no label."""
+
+
+class Task(Component):
+    """A loss, the metrics that go with it, and the targets that both take.
+
+    A subclass writes `loss`, and usually `metrics`. Extend a built-in task to change part of it.
+    A task is itself a loss function, so it can be passed wherever one is asked for.
+
+    Example:
+        >>> class Absolute(Task):
+        ...     def loss(self, outputs, targets):
+        ...         return (outputs.view_as(targets) - targets).abs().mean()
+        >>> Absolute()(torch.ones(2, 1), torch.tensor([1.0, 4.0]))
+        tensor(1.5000)
+    """
+
+    has_classes: ClassVar[bool] = False
+    """Whether a target is one class number. Otherwise it is a real number, or a row of them."""
+
+    @abstractmethod
+    def loss(self, outputs: Any, targets: Tensor) -> Tensor:
+        """The mean over a batch. `outputs` is whatever the model returns."""
+
+    def predictions(self, outputs: Any) -> Tensor:
+        """What `metrics` scores: a row for each example. Override it for a tuple of outputs."""
+        return outputs
+
+    def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, float]:
+        """Scores of a whole set of labelled examples, the most important first."""
+        return {}
+
+    def output_size(self, targets: Tensor, class_names: Sequence[str]) -> int:
+        """How many numbers the model gives for an example. Raises if the targets do not suit."""
+        return len(class_names) if self.has_classes else targets[0].numel()
+
+    def check_output_size(self, found: int, needed: int) -> None:
+        """Raise if predictions of `found` numbers an example would silently be misread."""
+
+    def fitted(self, public_targets: Tensor) -> Self:
+        """With any setting that was left open, such as a scale, taken from public targets."""
+        return self
+
+    @property
+    def loss_fn(self) -> LossFunction:
+        """What clients minimise, and what their Observations record."""
+        return self
+
+    def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
+        return self.loss(outputs, targets)
+
+
+TASKS: Registry[Task] = Registry("task", Task)
+
+
+def is_labelled(targets: Tensor) -> Tensor:
+    """A mask of the rows. Only a class number can be `IGNORED`: -100.0 is an ordinary value."""
+    if targets.is_floating_point() or targets.dim() > 1:
+        return torch.ones(len(targets), dtype=torch.bool, device=targets.device)
+    return targets != IGNORED
+
+
+def labelled_mean(losses: Tensor, targets: Tensor) -> Tensor:
+    """The mean of each labelled row's losses. It masks, since `vmap` cannot select rows."""
+    labelled = is_labelled(targets)
+    return losses.reshape(len(targets), -1).mean(1).where(labelled, 0).sum() / labelled.sum()
+
+
+def shaped_like(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the targets' shape, so that (n, 1) and (n,) never broadcast, and in one dtype."""
+    if len(outputs) != len(targets) or outputs.numel() != targets.numel():
+        raise InputError(
+            f"The model gives the shape {tuple(outputs.shape)} for targets of the shape "
+            f"{tuple(targets.shape)}. It must give one number for each target."
+        )
+    dtype = torch.promote_types(outputs.dtype, torch.float32)
+    return outputs.reshape(targets.shape).to(dtype), targets.to(dtype)
+
+
+def check_class_numbers(task: Task, targets: Tensor) -> None:
+    if targets.is_floating_point() or targets.dim() != 1:
+        raise InputError(
+            f"task: {TASKS.name_of(task)} needs one class for each example, and these targets are "
+            f'{targets.dtype} of shape {tuple(targets.shape)}. Choose "regression" or "multilabel".'
+        )
