@@ -90,7 +90,8 @@ class Optimizer(ABC):
             master, grad.float(), slots.get("master", {}), _widened(lr), _widened(decay)
         )
         weight = master.to(weight.dtype)
-        return weight, {"master": slots, "rounding": (master - weight).detach()}
+        rounding = (master - weight).detach().nan_to_num(0, 0, 0)  # An infinite weight has none.
+        return weight, {"master": slots, "rounding": rounding}
 
     def _step_as_pairs(
         self, weight: Tensor, grad: Tensor, slots: Slots, lr: Scalar, decay: Scalar

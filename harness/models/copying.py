@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from meta.forward.special_modules import GRAPH_CACHES
+from meta.forward.special_modules import graph_caches
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -20,7 +20,7 @@ def copy_model(model: Model) -> Model:
     A tensor that was computed from the weights, as `weight_norm`, `spectral_norm` and `prune`
     keep one, is copied by value. A view of a weight becomes a view of that weight's copy.
     """
-    caches = (vars(module).get(key) for module in model.modules() for key in GRAPH_CACHES)
+    caches = (vars(module)[key] for module in model.modules() for key in graph_caches(module))
     with _CopyingAnyTensor():
         return copy.deepcopy(model, {id(cache): None for cache in caches})
 

@@ -65,6 +65,9 @@ class ImplicitMAML(MetaLearner):
 
         return adapt(proximal, start, repeat(task.chunk.support, steps), self._optimizer())
 
+    def _differentiates_steps(self) -> bool:
+        return False
+
     def _outcome(self, task: TaskLoss) -> Outcome:
         with torch.no_grad():
             adapted = self._adapted(task, self.steps)

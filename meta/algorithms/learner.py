@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
@@ -141,7 +142,7 @@ class MetaLearner(nn.Module, ABC):
                 "The tasks require a gradient, but backward() reaches the learner's parameters "
                 "only. Detach them, or make what computes them a part of the model."
             )
-        self._require_own_settings()
+        self._require_learnable_settings()
         totals: Params = {}
         for _, result in self._run(self._step, chunks):
             for name, value in result.items():
@@ -232,12 +233,20 @@ class MetaLearner(nn.Module, ABC):
                 stacklevel=4,  # Past adapt() and its no_grad.
             )
 
-    def _require_own_settings(self) -> None:
+    def _differentiates_steps(self) -> bool:
+        return True
+
+    @torch.enable_grad()
+    def _require_learnable_settings(self) -> None:
         if self.inner in _INNER.values():
             return
-        settings = tensors_of(list(vars(self._optimizer()).values()))
-        learned = {id(x) for x in settings if x.requires_grad and x.is_leaf}
-        if learned and not learned.issubset(map(id, self.parameters())):
+        learned = _leaves_behind(tensors_of(list(vars(self.inner(self.lr)).values())))
+        if learned and not self._differentiates_steps():
+            raise ValueError(
+                "A setting of inner requires a gradient, but this algorithm does not differentiate "
+                "its inner steps. Detach the setting, or use second-order MAML."
+            )
+        if not learned.issubset(self.parameters()):
             raise ValueError(
                 "A setting of inner requires a gradient, but backward() reaches the learner's "
                 "parameters only. Make it one, as in `learner.momentum = momentum` for an "
@@ -300,6 +309,19 @@ def _stacked(*parts: Any) -> Any:
     if isinstance(parts[0], Tensor):
         return torch.stack(parts)
     return None if parts[0] is None else list(parts)
+
+
+def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:
+    """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
+    waiting: list[Any] = [
+        get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad
+    ]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _has_unset_statistics(layer: nn.Module) -> bool:

@@ -43,6 +43,9 @@ class MAML(MetaLearner):
         super().__init__(model, loss_fn, lr=lr, steps=steps, **options)
         self.first_order = first_order
 
+    def _differentiates_steps(self) -> bool:
+        return not self.first_order
+
     def _outcome(self, task: TaskLoss) -> Outcome:
         with torch.set_grad_enabled(not self.first_order):
             adapted = self._adapted(task, self.steps)

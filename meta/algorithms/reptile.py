@@ -15,6 +15,9 @@ class Reptile(MetaLearner):
     Nichol, Achiam and Schulman, "On First-Order Meta-Learning Algorithms", 2018.
     """
 
+    def _differentiates_steps(self) -> bool:
+        return False
+
     def _outcome(self, task: TaskLoss) -> Outcome:
         if self.steps == 0:
             raise ValueError("Reptile needs at least 1 step: with none its meta-gradient is zero.")

@@ -38,6 +38,12 @@ def require_supported(module: nn.Module, prefix: str) -> None:
         )
 
 
+def graph_caches(module: nn.Module) -> list[str]:
+    """The attributes by which a PyG layer would answer for an earlier graph."""
+    state = module.__dict__
+    return [key for key in GRAPH_CACHES if key in state] if state.get("cached") is True else []
+
+
 def class_for_copy(module: nn.Module) -> type[nn.Module]:
     return SpectralNormParametrization if type(module) is _SpectralNorm else type(module)
 
@@ -48,8 +54,8 @@ def prepare_copy(copy: nn.Module) -> None:
     state.pop("_compiled_call_impl", None)
     if "dynamo_ctx" in state:  # torch.compile's wrapper, known without importing the compiler
         state["forward"] = state["_modules"]["_orig_mod"].__call__
-    elif state.get("cached") is True:  # PyG layers that would answer for an earlier graph
-        state.update({key: None for key in GRAPH_CACHES if key in state})
+    elif caches := graph_caches(copy):
+        state.update(dict.fromkeys(caches))
     elif isinstance(copy, nn.RNNBase):
         # On a GPU, flattening would move the caller's tensors to new storage.
         state["flatten_parameters"] = _do_nothing

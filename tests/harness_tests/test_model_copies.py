@@ -148,3 +148,11 @@ def test_a_lazy_graph_layer_is_sized_from_the_data(layer, options):
         sized.load_state_dict(blueprint.build(seed=3).state_dict())
         graph = Data(x=torch.randn(5, 7), edge_index=torch.tensor([[0, 3, 4], [1, 1, 2]]))
         torch.testing.assert_close(model(graph), sized(graph))
+
+
+def test_an_attribute_that_is_only_named_like_a_graph_cache_is_kept():
+    model = nn.Sequential(nn.Flatten(0), nn.Linear(2, 2))
+    model._cached_h, model._cached_x = torch.ones(2), 0
+    copied = copy_model(model)
+    assert (copied._cached_h.tolist(), copied._cached_x) == ([1, 1], 0)
+    torch.testing.assert_close(copied(torch.ones(1, 2)), model(torch.ones(1, 2)))

@@ -83,3 +83,14 @@ def test_complex_weights_learn_as_pairs_of_reals(algorithm, inner):
         learner.backward(*tasks)
         assert not any(p.is_complex() for n, p in learner.named_parameters() if "rates" in n)
     torch.testing.assert_close(torch.view_as_real(model.weight.grad), pairs.weight.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_half_precision_mask_stays_infinite(dtype):
+    params = {"mask": torch.tensor([-torch.inf, 1.0], dtype=dtype)}
+    optimizer = meta.optim.SGD(0.25)
+    state = optimizer.init(params)
+    for _ in range(2):
+        grads = {"mask": torch.tensor([0.0, 1.0], dtype=dtype)}
+        params, state = optimizer.step(params, grads, state)
+    assert params["mask"].tolist() == [-torch.inf, 0.5]

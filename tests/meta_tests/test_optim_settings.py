@@ -71,3 +71,42 @@ def test_a_learner_learns_a_setting_that_it_owns_and_refuses_another():
         momentum.detach().fill_(value)
         losses.append(learner.backward(*tasks).item())
     assert slope == pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5)
+
+
+def test_a_setting_that_is_computed_from_a_parameter_is_learned_or_refused():
+    raw = nn.Parameter(torch.tensor(0.0, dtype=torch.float64))
+    learner = meta.MAML(
+        nn.Linear(2, 1).double(),
+        nn.MSELoss(),
+        lr=0.1,
+        steps=2,
+        inner=lambda lr: optim.SGD(lr, momentum=raw.sigmoid()),
+    )
+    tasks = [(x, x[..., :1].sin()) for x in torch.randn(2, 3, 4, 2).double()]
+    with pytest.raises(ValueError, match="reaches the learner's parameters only"):
+        learner.backward(*tasks)
+
+    learner.raw = raw
+    learner.backward(*tasks)
+    slope, losses = raw.grad.item(), []
+    for value in (1e-6, -1e-6):
+        raw.detach().fill_(value)
+        losses.append(learner.backward(*tasks).item())
+    assert slope == pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "algorithm", [partial(meta.MAML, first_order=True), meta.Reptile, meta.ImplicitMAML]
+)
+def test_an_algorithm_that_cannot_learn_a_setting_says_so(algorithm):
+    momentum = nn.Parameter(torch.tensor(0.5))
+    inner = partial(optim.SGD, momentum=momentum)
+    learner = algorithm(nn.Linear(2, 1), nn.MSELoss(), lr=0.1, steps=2, inner=inner)
+    learner.momentum = momentum
+    tasks = [(x, x[..., :1].sin()) for x in torch.randn(2, 3, 4, 2)]
+    with pytest.raises(ValueError, match="does not differentiate its inner steps"):
+        learner.backward(*tasks)
+
+    momentum.requires_grad_(False)
+    learner.backward(*tasks)
+    assert learner.model.weight.grad.abs().sum() > 0

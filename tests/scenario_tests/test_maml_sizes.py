@@ -24,12 +24,16 @@ def _limit(monkeypatch):
         ({"steps": 10**4, "shots": 10**4}, "steps"),
         ({"shots": 10**5, "model": {"widths": [10**4]}}, "shots"),
         ({"model": {"widths": [HUGE]}}, "model.widths"),
-        ({"dataset": {"name": "omniglot", "size": 10**5}}, "dataset.size"),
     ],
 )
 def test_a_setting_too_large_is_named(settings, named):
     with pytest.raises(InputError, match=rf"GiB\. Lower [^.]*\b{named}\b"):
         Experiment(MamlConfig(**settings))
+
+
+def test_drawings_too_large_are_refused():
+    with pytest.raises(InputError, match=r"dataset\.size.*GiB"):
+        Experiment(MamlConfig(dataset={"name": "omniglot", "size": 10**5}))
 
 
 def test_many_steps_fit_where_memory_does_not_grow_with_them():

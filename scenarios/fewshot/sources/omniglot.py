@@ -7,12 +7,9 @@ from typing import Any, ClassVar
 from pydantic import NonNegativeInt, PositiveInt
 
 from harness.data.omniglot import CREDIT, read_characters
-from harness.memory import check_memory
 
 from ..tasks import TASK_SOURCES, Tasks, TaskShape, TaskSource
 from .episodes import ImageEpisodes, split_classes
-
-_DRAWINGS = 32_460
 
 
 @TASK_SOURCES.register("omniglot")
@@ -51,9 +48,6 @@ class OmniglotTasks(TaskSource):
     shift: NonNegativeInt = 1
 
     def load(self, root: Path, shape: TaskShape) -> Tasks:
-        # Once as they are read, and once in their splits.
-        needed = 2 * _DRAWINGS * self.size**2
-        check_memory(needed, f"Omniglot at {self.size:,} pixels a side", "Lower dataset.size.")
         characters = read_characters(root, self.size)
         classes = split_classes(
             characters, self.validation_classes, self.test_classes, self.split_seed
