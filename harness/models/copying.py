@@ -22,7 +22,12 @@ def copy_model(model: Model) -> Model:
     """
     caches = (vars(module)[key] for module in model.modules() for key in graph_caches(module))
     with _CopyingAnyTensor():
-        return copy.deepcopy(model, {id(cache): None for cache in caches})
+        copied = copy.deepcopy(model, {id(cache): None for cache in caches})
+    # TorchScript copies a weight by cloning it, which would send its gradient to the original.
+    for weight, own in zip(model.parameters(), copied.parameters(), strict=True):
+        if not isinstance(own, nn.Parameter):
+            own.detach_().requires_grad_(weight.requires_grad)
+    return copied
 
 
 class _CopyingAnyTensor(TorchFunctionMode):

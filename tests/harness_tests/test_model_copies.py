@@ -156,3 +156,16 @@ def test_an_attribute_that_is_only_named_like_a_graph_cache_is_kept():
     copied = copy_model(model)
     assert (copied._cached_h.tolist(), copied._cached_x) == ([1, 1], 0)
     torch.testing.assert_close(copied(torch.ones(1, 2)), model(torch.ones(1, 2)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("grad_enabled", [True, False])
+def test_a_copy_of_torchscript_gets_its_own_gradients(grad_enabled):
+    model = torch.jit.trace(nn.Linear(2, 1), torch.ones(2))
+    model.bias.requires_grad_(False)
+    with torch.set_grad_enabled(grad_enabled):
+        copied = copy_model(model)
+    copied(torch.tensor([2.0, 3.0])).backward()
+    assert copied.weight.grad.tolist() == [[2, 3]]
+    assert model.weight.grad is None
+    assert not copied.bias.requires_grad
