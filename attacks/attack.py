@@ -11,6 +11,9 @@ from torch import Tensor
 from harness.observation import Observation
 from harness.registry import Component, Registry
 
+UNKNOWN_LABEL = -1
+"""Stands for each label that an image attack could not find."""
+
 
 @dataclass(frozen=True, eq=False)
 class Reconstruction:
@@ -18,7 +21,7 @@ class Reconstruction:
 
     Attributes:
         inputs: Pixels in [0, 1], or node features.
-        labels: One for each of them.
+        labels: One for each of them, in the form that the client's loss takes.
         method: The attack's name.
         mismatch: How far the guess's update is from the observed one. 0 is a perfect match.
         edge_index: The edges, for a graph.

@@ -10,9 +10,9 @@ from harness.inputs import GraphInput
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed
 
-from .attack import ATTACKS, Budget, Reconstruction
+from .attack import ATTACKS, UNKNOWN_LABEL, Budget, Reconstruction
 from .graphs.recovery import GraphRecovery
-from .images.closed_form import UNKNOWN_LABEL, ClosedForm, mismatch_of
+from .images.closed_form import ClosedForm, mismatch_of
 from .images.matching import GradientMatching
 
 _CLOSED_FORM_SHARE = 0.5
@@ -63,12 +63,19 @@ def _strongest(observation: Observation, budget: Budget, seed: int) -> Reconstru
         matched = _match(observation, budget, seed)
     except KeyboardInterrupt:  # Matching had no guess yet.
         return _noting(solved, interrupted=True)
-    # Measured again, since matching may have minimised another distance. Without labels that the
-    # loss accepts, the closed form has no fit to compare.
-    has_fit = observation.labels is not None or bool((solved.labels != UNKNOWN_LABEL).any())
-    if has_fit and solved.mismatch < mismatch_of(observation, matched.inputs, matched.labels):
+    # Measured again, since matching may have minimised another distance.
+    if _has_labels(solved) and solved.mismatch < (
+        mismatch_of(observation, matched.inputs, matched.labels)
+        if _has_labels(matched)
+        else matched.mismatch
+    ):
         return _noting(solved, interrupted=matched.details.get("interrupted", False))
     return _noting(matched, closed_form="It was not verified, and fitted the update worse.")
+
+
+def _has_labels(found: Reconstruction) -> bool:
+    """Without labels that the loss accepts, a guess cannot be replayed."""
+    return found.labels.is_floating_point() or bool((found.labels != UNKNOWN_LABEL).any())
 
 
 def _match(observation: Observation, budget: Budget, seed: int) -> Reconstruction:

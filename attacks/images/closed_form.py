@@ -1,35 +1,35 @@
 """Solve for the images from the update of a first linear layer."""
 
 import math
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from harness.errors import InputError
 from harness.inputs import ImageInput
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed
 from harness.training.examples import ImageExamples
-from meta.params import LossFunction
 
-from ..attack import ATTACKS, Attack, Budget, Reconstruction
+from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..replay import Replay
+from .errors import heads_of, joined
 from .first_layer import FirstLayer
 from .gradients import is_linear, step_count
-from .head import find_head
 from .sparse_basis import LowRank, SparseSearch
+from .targets import explaining_targets, is_cross_entropy
 
 MAX_IMAGES = 64
-UNKNOWN_LABEL = -1
 _STARTS = 96
 _REPLAYED = 1e-8
+_DRIFT = 0.02
+_MOST_OUTPUTS = 1000
+"""Solving for targets takes a backward pass for each output."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,7 +109,7 @@ def _solution(
     rows = torch.arange(inputs.count) % len(split.features)
     like = next(observation.model.parameters())
     pixels = layer.pixels(split.features[rows, :-1]).clamp(0, 1).to(like)
-    labels = _labels(observation, inputs, layer, pixels, split.errors[rows])
+    labels = _labels(observation, layer, pixels, split.errors[rows])
     if labels is None:
         unknown = torch.full((inputs.count,), UNKNOWN_LABEL)
         return Reconstruction(pixels.cpu(), unknown, "closed-form", 1.0)
@@ -196,34 +196,40 @@ def _in_training_order(
     return _Split(split.features[order], split.errors[order], split.silent[order])
 
 
+@torch.enable_grad()
 def _labels(
-    observation: Observation, inputs: ImageInput, layer: FirstLayer, pixels: Tensor, errors: Tensor
+    observation: Observation, layer: FirstLayer, pixels: Tensor, errors: Tensor
 ) -> Tensor | None:
     """For each image, the label that sends back errors most like its own."""
-    options = observation.labels
+    options, loss_fn = observation.labels, observation.loss_fn
+    outputs, backward = layer.backward_at(pixels)
     if options is None:
-        head = find_head(observation.model, inputs)
-        if head is None:
-            return None
-        options = torch.arange(head.classes)
-    backward = layer.backward_at(pixels)
-    fits = []
-    for option in options.to(pixels.device):
-        targets = option.expand(len(pixels), *option.shape)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", "Using a target size")
-                sent = backward(partial(_loss, observation.loss_fn, targets))
-        except (RuntimeError, ValueError, TypeError, IndexError, UserWarning):
-            if observation.labels is not None or observation.loss_fn is cross_entropy:
-                raise
-            return None  # The user's loss takes something other than class numbers.
-        fits.append(torch.cosine_similarity(sent, errors, eps=1e-100))
+        is_logits = isinstance(outputs, Tensor) and outputs.dim() == 2
+        if not (is_logits and is_cross_entropy(loss_fn, outputs.shape[1], outputs)):
+            if sum(head[0].numel() for head in heads_of(outputs, len(pixels))) > _MOST_OUTPUTS:
+                return None
+            at_outputs = _output_errors(outputs, backward, len(pixels) * errors)
+            # Over several steps the errors drift from those at the starting weights.
+            drift = 0.0 if step_count(observation, len(pixels)) == 1 else _DRIFT
+            return explaining_targets(loss_fn, outputs, at_outputs, drift)
+        options = torch.arange(outputs.shape[1])
+    options = options.to(pixels) if options.is_floating_point() else options.to(pixels.device)
+    sent = (
+        backward(loss_fn(outputs, option.expand(len(pixels), *option.shape))) for option in options
+    )
+    if options.is_floating_point():  # Real targets may differ in the size of their errors alone.
+        fits = [-(own - errors).norm(dim=1) for own in sent]
+    else:
+        fits = [torch.cosine_similarity(own, errors, eps=1e-100) for own in sent]
     fit = torch.stack(fits, 1).nan_to_num()
     if observation.labels is None:
         return fit.argmax(1)
     return options[linear_sum_assignment(fit.numpy(), maximize=True)[1]]
 
 
-def _loss(loss_fn: LossFunction, targets: Tensor, output: Any) -> Tensor:
-    return loss_fn(output, targets)
+def _output_errors(outputs: Any, backward: Callable[[Tensor], Tensor], errors: Tensor) -> Tensor:
+    """The errors at the model's outputs that send back the layer's `errors`, by least squares."""
+    rows = joined(heads_of(outputs, len(errors)))
+    jacobians = torch.stack([backward(column.sum()) for column in rows.T], 2)
+    solved = torch.linalg.lstsq(jacobians, errors[..., None], driver="gelsd").solution
+    return solved[..., 0].to(rows)

@@ -61,23 +61,22 @@ class FirstLayer:
         return ((features - self._offset) / self._gain).view(-1, *self._inputs.shape)
 
     @torch.enable_grad()
-    def backward_at(self, pixels: Tensor) -> Callable[[Callable[[Any], Tensor]], Tensor]:
-        """A function from a loss of the model's output to the errors at this layer's output."""
+    def backward_at(self, pixels: Tensor) -> tuple[Any, Callable[[Tensor], Tensor]]:
+        """The model's output, and a function from a loss of it to the errors at this layer's."""
         calls, output = trace(self._model, self._inputs.normalise(pixels.to(self._like)))
         start = next(call.output for call in calls if call.name == self._name)
 
-        @torch.enable_grad()
-        def errors(loss: Callable[[Any], Tensor]) -> Tensor:
-            (back,) = torch.autograd.grad(
-                loss(output), start, retain_graph=True, materialize_grads=True
-            )
+        def errors(loss: Tensor) -> Tensor:
+            (back,) = torch.autograd.grad(loss, start, retain_graph=True, materialize_grads=True)
             return back.reshape(len(pixels), -1).double().cpu()
 
-        return errors
+        return output, errors
 
+    @torch.enable_grad()
     def closed_units(self, pixels: Tensor) -> Tensor:
         """For each image, the units through which no gradient passes, as behind a closed ReLU."""
-        return self.backward_at(pixels)(_random_loss) == 0
+        output, backward = self.backward_at(pixels)
+        return backward(_random_loss(output)) == 0
 
 
 def _tensors(output: Any) -> list[Tensor]:

@@ -13,7 +13,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, interpolate
+from torch.nn.functional import interpolate
 
 from harness.channel.payload import fingerprint
 from harness.errors import InputError, MissingExtraError
@@ -29,6 +29,7 @@ from meta import Params
 from ..replay import Replay
 from .gradients import is_linear, mean_gradient, rounding_error, step_count
 from .head import Head, find_head
+from .targets import is_cross_entropy
 
 _PROBE_VALUES = 64 * 3 * 32 * 32
 _REHEARSALS = 4
@@ -38,17 +39,17 @@ _TRUST = 0.75
 
 def recover_labels(observation: Observation, inputs: ImageInput) -> Tensor:
     """The batch's labels, sorted. Raises `InputError` where the update cannot be read for them."""
-    if observation.loss_fn is not cross_entropy:
-        raise InputError("The labels cannot be read: the loss is not cross-entropy.")
     head = find_head(observation.model, inputs)
     if head is None:
         raise InputError("The labels cannot be read: no linear layer makes the model's logits.")
+    like = next(observation.model.parameters())
+    if not is_cross_entropy(observation.loss_fn, head.classes, like):
+        raise InputError("The labels cannot be read: the loss is not cross-entropy.")
     if not any(observation.update[n].any() for n in observation.update.keys() & _names(head)):
         raise InputError(f"The labels cannot be read: the update leaves out {head.weight!r}.")
-    device = next(observation.model.parameters()).device
-    with borrowed_torch_generator(0, device), torch.no_grad():
+    with borrowed_torch_generator(0, like.device), torch.no_grad():
         counts = _Reader(observation, inputs, head).counts()
-    return torch.arange(head.classes).repeat_interleave(counts).to(device)
+    return torch.arange(head.classes).repeat_interleave(counts).to(like.device)
 
 
 def _names(head: Head) -> set[str]:

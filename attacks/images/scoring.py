@@ -11,12 +11,14 @@ from skimage.metrics import structural_similarity
 from torch import Tensor
 
 from harness.errors import InputError
+from harness.memory import check_memory
 
-from ..attack import Reconstruction
+from ..attack import UNKNOWN_LABEL, Reconstruction
 from .perceptual import perceptual_distance
 
 MAX_PSNR = 120.0
 """Stands for an exact match, whose PSNR is infinite."""
+_TIE = 1e-13
 
 
 def psnr(images: Tensor, truth: Tensor) -> Tensor:
@@ -56,7 +58,9 @@ def score_images(
 
     Returns:
         `psnr`, `ssim` and `lpips` as means, each also with the prefixes `baseline_`, `most_leaked_`
-        and `least_leaked_`. `label_accuracy`: the share of the labels that was found, in any order.
+        and `least_leaked_`. `label_accuracy`: the share of the labels that was found, in any order,
+        or None unless they are whole numbers. `target_error`, for floating-point targets: their
+        mean absolute error, image by image.
         `identified`: the share of reconstructions that are nearer to their own original than to any
         other image of the pool or the batch, beside `identified_chance` and `pool_size`.
         `images`: the scores of each true image and the index of its match.
@@ -69,8 +73,13 @@ def score_images(
     if not guess.isfinite().all():
         raise InputError("The reconstruction holds NaN or infinity.")
     _check_pixels(images, "true")
-    table = torch.stack([psnr(guess, image) for image in images])
-    matches = linear_sum_assignment(table.numpy(), maximize=True)[1].tolist()
+    check_memory(
+        8 * (3 * len(images) ** 2 + 6 * images.numel()),
+        f"Scoring {len(images):,} images",
+        "Score a smaller message: --max-examples in a federation, or --examples.",
+    )
+    costs = _squared_errors(images, guess).clamp_(min=10 ** (-MAX_PSNR / 10)).log10_()
+    matches = linear_sum_assignment(costs.numpy())[1].tolist()
     guess, baseline = guess[matches], mean_image.cpu().expand_as(images)
 
     columns: dict[str, list[Any]] = {}
@@ -84,7 +93,7 @@ def score_images(
         if key in columns:
             scores[f"most_leaked_{key}"] = _reduced(most, columns[key])
             scores[f"least_leaked_{key}"] = _reduced(least, columns[key])
-    scores["label_accuracy"] = _label_accuracy(reconstruction.labels, labels)
+    scores |= _label_scores(reconstruction.labels, labels, matches)
 
     others = images[:0] if pool is None else _without(pool.cpu(), images)
     scores |= {"identified": None, "identified_chance": None, "pool_size": len(others)}
@@ -109,18 +118,29 @@ def _reduced(reduce: Callable[[list[Any]], float], values: list[Any]) -> float |
     return None if None in values else reduce(values)
 
 
-def _label_accuracy(found: Tensor, labels: Tensor) -> float | None:
-    """None for targets that are no class numbers."""
-    if labels.dim() != 1 or labels.is_floating_point():
-        return None
-    classes = found.argmax(1) if found.dim() == 2 else found
-    return (Counter(classes.tolist()) & Counter(labels.tolist())).total() / len(labels)
+def _label_scores(found: Tensor, labels: Tensor, matches: list[int]) -> dict[str, float | None]:
+    """Whole numbers are labels, which are found or not. Other targets are missed by some amount."""
+    found, labels = (t.detach().cpu().reshape(len(labels), -1) for t in (found, labels))
+    if found.shape[1] > 1 == labels.shape[1]:
+        found = found.argmax(1, keepdim=True)
+    elif labels.shape[1] > 1 == found.shape[1] and (labels.sum(1) == 1).all():
+        labels = labels.argmax(1, keepdim=True)
+    scores: dict[str, float | None] = {"label_accuracy": None}
+    is_unknown = not found.is_floating_point() and (found == UNKNOWN_LABEL).all()
+    if found.shape != labels.shape or (is_unknown and labels.is_floating_point()):
+        return scores
+    if labels.is_floating_point():
+        scores["target_error"] = float((found[matches] - labels).abs().double().mean())
+    if (labels.double() == labels.double().round()).all():
+        own, true = (Counter(map(tuple, t.double().round().tolist())) for t in (found, labels))
+        scores["label_accuracy"] = (own & true).total() / len(labels)
+    return scores
 
 
-def _distances(images: Tensor, others: Tensor) -> Tensor:
-    """Root mean square differences. The matrix-product form would blur near ties."""
-    pair = images.flatten(1).float(), others.flatten(1).float()
-    return torch.cdist(*pair, compute_mode="donot_use_mm_for_euclid_dist") / pair[0].shape[1] ** 0.5
+def _squared_errors(images: Tensor, others: Tensor) -> Tensor:
+    """The mean for each pair, as one matrix product. Doubles keep it within `_TIE`."""
+    own, other = images.flatten(1).double(), others.flatten(1).double()
+    return torch.cdist(own, other, compute_mode="use_mm_for_euclid_dist").square_() / own.shape[1]
 
 
 def _without(pool: Tensor, images: Tensor) -> Tensor:
@@ -129,10 +149,10 @@ def _without(pool: Tensor, images: Tensor) -> Tensor:
         raise InputError("The pool's images have shape {}, not {}.".format(*shapes))
     pool = pool / 255 if pool.dtype == torch.uint8 else pool
     _check_pixels(pool, "pool's")
-    return pool[(_distances(pool, images) > 1e-6).all(1)]
+    return pool[(_squared_errors(pool, images) > 1e-12).all(1)]
 
 
 def _identified(guess: Tensor, images: Tensor, others: Tensor) -> Tensor:
-    to_batch = _distances(guess, images)
+    to_batch = _squared_errors(guess, images)
     own = to_batch.diagonal()
-    return (own <= to_batch.amin(1)) & (own < _distances(guess, others).amin(1))
+    return (own <= to_batch.amin(1) + _TIE) & (own + _TIE < _squared_errors(guess, others).amin(1))

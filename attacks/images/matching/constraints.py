@@ -44,15 +44,17 @@ def _known_means(
     seen = problem.observation
     if not problem.arrived_whole or seen.channel.defences or simulation.route != "replay":
         return []
-    errors = torch.randn_like(guess.targets) * guess.targets.abs().mean()
-    update, found, start = simulation(guess._replace(targets=errors))[0], [], 0
+    # Two trials, since any tensor of one entry is some multiple of one mean.
+    trials = [torch.randn_like(guess.targets) * guess.targets.abs().mean() for _ in range(2)]
+    updates = [simulation(guess._replace(targets=errors))[0] for errors in trials]
+    found, start = [], 0
     for width in problem.head_widths:
         columns, start = slice(start, start + width), start + width
-        mean = errors[:, columns].mean(0)
-        for name, made in update.items():
-            if made.shape == mean.shape and width > 1:
-                gain = (made @ mean) / (mean @ mean)
-                if (made - gain * mean).norm() < 1e-3 * made.norm():
-                    found.append((columns, simulation.target[name] / gain))
-                    break
+        mean = torch.cat([errors[:, columns].mean(0) for errors in trials])
+        for name in (name for name, t in simulation.target.items() if t.shape == (width,)):
+            made = torch.cat([update[name] for update in updates])
+            gain = (made @ mean) / (mean @ mean)
+            if (made - gain * mean).norm() < 1e-3 * made.norm():
+                found.append((columns, simulation.target[name] / gain))
+                break
     return found

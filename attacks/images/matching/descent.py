@@ -15,7 +15,7 @@ from .priors import TYPICAL_ROUGHNESS, balancing_weight, roughness, roughness_gr
 from .problem import Problem
 from .pyramid import PyramidAdam
 from .search import State, reorder
-from .simulation import Simulation, norm
+from .simulation import Simulation
 from .tracing import Function, traced
 
 _ERROR_STEP, _STEADY_ERROR_STEP = 0.03, 0.01
@@ -38,10 +38,6 @@ class Descent:
     ) -> None:
         self.problem, self.simulation = problem, simulation
         self.guess = simulation.start(pixels, targets)
-        if simulation.free_errors and problem.labels is None:
-            with torch.no_grad():
-                made = norm(simulation(self.guess)[0])
-            self.guess.targets.mul_(norm(simulation.target) / made.clamp(min=1e-30) / 2)
         self._constraints = None
         moves_errors = simulation.free_errors and head is None
         if moves_errors:

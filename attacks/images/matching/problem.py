@@ -1,7 +1,6 @@
 """What one observation asks of matching: its labels, its size, and how a result is judged."""
 
 import copy
-import math
 import re
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, interpolate, one_hot
+from torch.nn.functional import interpolate, one_hot
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.channel.defences import GaussianNoise
@@ -21,9 +20,10 @@ from harness.training.rules import DPSGD, PerFedAvg
 from meta import optim
 
 from ...replay import approximations
+from ..errors import errors_under, heads_of
 from ..head_reading import HeadReading, read_head
 from ..labels import recover_labels
-from .errors import errors_under, explaining_labels, heads_of, joined
+from ..targets import explaining_targets, is_cross_entropy
 from .working_model import working_copy
 
 _STEADY = 0.05
@@ -63,7 +63,8 @@ class Problem:
         """Granted, or else read from the head and sorted. None where they cannot be read."""
         seen = self.observation
         if seen.labels is not None:
-            return seen.labels.to(self._like.device)
+            is_real = seen.labels.is_floating_point()
+            return seen.labels.to(self._like) if is_real else seen.labels.to(self._like.device)
         if seen.clients is not None and seen.training is not None:
             # The mean of clients' steps is about one client's steps on their joint batches.
             size = seen.training.batch_size
@@ -86,11 +87,11 @@ class Problem:
             return None
         return read_head(self.observation, self.inputs, self.labels)
 
-    @property
+    @cached_property
     def is_classifier(self) -> bool:
         """Whether each example's error is its prediction less a one-hot label."""
-        labels = self.labels
-        if self.observation.loss_fn is not cross_entropy or not self.classes:
+        labels, loss_fn = self.labels, self.observation.loss_fn
+        if not (self.classes and is_cross_entropy(loss_fn, self.classes, self._like)):
             return False
         return labels is None or (labels.dim() == 1 and not labels.is_floating_point())
 
@@ -190,25 +191,31 @@ class Problem:
 
     def starting_errors(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
         """Errors that fit the labels, or random ones where those are unknown."""
-        outputs, labels = self._outputs(pixels), self.labels
-        rows = joined(heads_of(outputs, len(pixels)))
+        labels, width = self.labels, sum(self.head_widths)
         if labels is None:
-            errors = torch.randn(rows.shape, generator=generator).to(rows) / math.sqrt(
-                rows.shape[1]
-            )
+            errors = torch.randn(len(pixels), width, generator=generator).to(pixels) / width**0.5
             return errors - errors.mean(1, keepdim=True) if self.is_classifier else errors
         if self.is_classifier:
-            classes = rows.shape[1]
-            if labels.min() < 0 or labels.max() >= classes:
-                raise InputError(f"The labels must lie between 0 and {classes - 1}.")
+            if labels.min() < 0 or labels.max() >= width:
+                raise InputError(f"The labels must lie between 0 and {width - 1}.")
             # A trained model's predictions on noise say less than no prediction.
-            return 1 / classes - one_hot(labels.long(), classes).to(rows)
-        return errors_under(self.observation.loss_fn, outputs, labels)
+            return 1 / width - one_hot(labels.long(), width).to(pixels)
+        outputs = self._outputs(pixels)
+        try:
+            return errors_under(self.observation.loss_fn, outputs, labels)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            raise InputError(
+                f"The loss fails on the granted labels, {labels.dtype} of shape "
+                f"{tuple(labels.shape)}: {error} Grant them as the client's loss took them."
+            ) from error
 
-    def labels_for(self, pixels: Tensor, errors: Tensor) -> Tensor:
+    def labels_for(self, pixels: Tensor, errors: Tensor, mismatch: float) -> Tensor | None:
+        """The granted labels, or the targets that explain `errors`, if the loss accepts any."""
         if self.observation.labels is not None:
-            return self.observation.labels.to(pixels.device)
-        return explaining_labels(self.observation.loss_fn, self._outputs(pixels), errors)
+            return self.labels
+        if self.is_classifier:
+            return errors.argmin(1)
+        return explaining_targets(self.observation.loss_fn, self._outputs(pixels), errors, mismatch)
 
     @torch.no_grad()
     def _outputs(self, pixels: Tensor) -> Any:

@@ -14,7 +14,7 @@ from harness.errors import InputError, RunError
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed, torch_stream
 
-from ...attack import ATTACKS, Attack, Budget, Reconstruction
+from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ...replay import approximations
 from .guess import Guess
 from .problem import Problem
@@ -148,7 +148,8 @@ class Matching(Attack):
         guess, simulation = record.best.guess, record.best.simulation
         pixels, labels = guess.pixels.detach().clamp(0, 1).contiguous(), guess.targets.detach()
         if simulation.free_errors:
-            labels = problem.labels_for(pixels, labels)
+            found = problem.labels_for(pixels, labels, record.least)
+            labels = torch.full((len(pixels),), UNKNOWN_LABEL) if found is None else found
         elif problem.observation.labels is None and labels.is_floating_point():
             labels = labels.argmax(1) if problem.is_classifier else labels
         reasons = approximations(problem.observation)

@@ -11,7 +11,7 @@ from harness.training.examples import ImageExamples
 from meta import Params
 
 from ...replay import Replay
-from .errors import linear_loss
+from ..errors import linear_loss
 from .guess import Guess
 from .problem import Problem
 from .stand_ins import sharpened
@@ -65,9 +65,12 @@ class Simulation:
             self.statistics = watcher if watcher.target else None
         self._replay = Replay(seen, model=model, loss_fn=linear_loss if free_errors else None)
         self.channel_aware = channel_aware
+        self._guesses_errors = free_errors and problem.labels is None
         self._is_sum = seen.clients is not None
         # The mean of the points where the steps took their gradients, as a logit.
         self._midway = math.log(max(problem.steps - 1, 0.01) / (problem.steps + 1))
+        rate = seen.training.optimizer.learning_rate if seen.training else 1.0
+        self._total_rate = rate * problem.steps
         self._is_adaptive = problem.is_adaptive
         self._channel = sharpened(self._replay.channel, seen, self.target)
 
@@ -75,8 +78,10 @@ class Simulation:
         """A guess whose update has about the observed size, wherever that size is free."""
         pixels = pixels.contiguous(memory_format=self.layout)
         guess = Guess(pixels, targets.clone(), pixels.new_zeros(2))
+        guess.surrogate[0] = self._midway if self.route == "surrogate" else 0.0
+        if self._guesses_errors:
+            self._aim_errors(guess)
         if self.route == "surrogate":
-            guess.surrogate[0] = self._midway
             with torch.no_grad():
                 made = self._midway_gradient(self._examples(guess), guess)
             guess.surrogate[1] = (norm(self.target) / norm(made).clamp(min=1e-30)).log()
@@ -90,6 +95,26 @@ class Simulation:
         update = self._received(guess)
         wanted = self.statistics.target
         return update, {n: value - wanted[n] for n, value in self.statistics.take().items()}
+
+    @torch.enable_grad()
+    def _aim_errors(self, guess: Guess) -> None:
+        """Turn random errors towards the update, and give them about its size.
+
+        With one output, an error of the wrong sign sends the opposite update, and no small step
+        leads from there to the right one.
+        """
+        errors = guess.targets
+        shared = errors.new_zeros(1, errors.shape[1], requires_grad=True)
+        made = self._replay.gradient(self._examples(guess._replace(targets=shared + 0 * errors)))
+        overlap = torch.stack([(made[name] * t).sum() for name, t in self.target.items()]).sum()
+        (towards,) = torch.autograd.grad(overlap, shared, materialize_grads=True)
+        with torch.no_grad():
+            errors.sub_(errors.mean(0)).add_(towards / towards.norm().clamp(min=1e-30))
+            if self.route == "surrogate":
+                size = norm(self._replay.gradient(self._examples(guess))) * self._total_rate
+            else:
+                size = norm(self._unsent(self._examples(guess), guess))
+            errors.mul_(norm(self.target) / size.clamp(min=1e-30) / 2)
 
     def _examples(self, guess: Guess) -> ImageExamples:
         return ImageExamples(guess.pixels, guess.targets, self._inputs)

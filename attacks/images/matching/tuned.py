@@ -93,7 +93,8 @@ class GradientMatching(Matching):
         while (share := pace.share / end) < 1:
             if needs_labels and share >= _LABELS_FROM and descent.simulation.free_errors:
                 pixels, errors, _ = descent.guess
-                labels = problem.labels_for(pixels, errors)
+                labels = problem.labels_for(pixels, errors, descent.state.mismatch())
+                assert labels is not None
                 descent = Descent(problem, simulate(free_errors=False), pixels, labels)
                 if expected - pace.steps >= _TRACING_PAYS_AFTER:
                     descent.trace(generator)
