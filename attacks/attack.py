@@ -25,7 +25,8 @@ class Reconstruction:
         method: The attack's name.
         mismatch: How far the guess's update is from the observed one. 0 is a perfect match.
         edge_index: The edges, for a graph.
-        details: What else the attack found or chose, as JSON values.
+        details: What else the attack found or chose, as JSON values. `details["ignored"]` lists,
+            in sentences, what it was given and did not use.
     """
 
     inputs: Tensor

@@ -14,6 +14,7 @@ from .attack import ATTACKS, UNKNOWN_LABEL, Budget, Reconstruction
 from .graphs.recovery import GraphRecovery
 from .images.closed_form import ClosedForm, mismatch_of
 from .images.matching import GradientMatching
+from .steps import replayable
 
 _CLOSED_FORM_SHARE = 0.5
 
@@ -65,7 +66,7 @@ def _strongest(observation: Observation, budget: Budget, seed: int) -> Reconstru
         return _noting(solved, interrupted=True)
     # Measured again, since matching may have minimised another distance.
     if _has_labels(solved) and solved.mismatch < (
-        mismatch_of(observation, matched.inputs, matched.labels)
+        mismatch_of(replayable(observation, budget.seconds), matched.inputs, matched.labels)
         if _has_labels(matched)
         else matched.mismatch
     ):

@@ -1,16 +1,17 @@
 """The message that a client would have sent, had it held the attacker's guess."""
 
-import copy
 from contextlib import suppress
 from itertools import accumulate
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 import meta
 from harness.channel.payload import from_bytes
 from harness.inputs import ImageInput
+from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator
 from harness.training.examples import Examples
@@ -97,6 +98,13 @@ def approximations(observation: Observation) -> list[str]:
     return reasons
 
 
+def steady(model: nn.Module) -> nn.Module:
+    """Turns off all that is random in `model`. Each normalisation layer keeps its own mode."""
+    for module in model.modules():
+        module.training &= isinstance(module, _NormBase)
+    return model
+
+
 def drops_out(module: nn.Module) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return module.training and module.dropout > 0
@@ -121,6 +129,6 @@ def _is_random(observation: Observation) -> bool:
             generator = torch.cuda.default_generators[like.device.index]
         batch = observation.inputs.normalise(torch.rand(2, *observation.inputs.shape).to(like))
         before = generator.get_state()
-        copy.deepcopy(observation.model)(batch)
+        copy_model(observation.model)(batch)
         return not torch.equal(generator.get_state(), before)
     return False

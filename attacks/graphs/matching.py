@@ -13,12 +13,15 @@ from harness.randomness import torch_stream
 from meta import Params
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
+from ..ignored import left_for_time, unmodelled_channel, unused_statistics
+from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
 from .client.verification import Verifier
 from .client.victim import class_count, feature_count, granted_labels
 from .edges.relaxed import random_guess, symmetric, within_simplex
 from .effort import Effort
 from .row_space import read_row_space
+from .size import check_size
 from .twins.twin import Guess, Twin
 
 
@@ -39,6 +42,8 @@ class GraphMatching(Attack):
     work: PositiveFloat = 15.0
 
     def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        check_size(observation, self.nodes)
+        whole, observation = observation, replayable(observation, budget.seconds)
         classes, evidence = class_count(observation), read_evidence(observation)
         if evidence.distorted:
             warnings.warn(evidence.distorted, stacklevel=3)
@@ -76,7 +81,16 @@ class GraphMatching(Attack):
         inputs, edge_index, labels = features.detach(), guess.edge_index(), guess.labels()
         verifier = Verifier(observation)
         distance = verifier(inputs, edge_index, labels)
+        ignored = [
+            *unused_statistics(whole),
+            *unmodelled_channel(whole, is_imitated=True),
+            *left_for_time(whole, observation),
+            *filter(None, [evidence.distorted]),
+        ]
+        if observation.labels is not None:
+            ignored.append("It used the granted labels only to count the nodes.")
         details = {
+            "ignored": ignored,
             "verified": distance <= verifier.tolerance,
             "interrupted": interrupted,
             "nodes": len(inputs),

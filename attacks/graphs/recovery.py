@@ -14,13 +14,23 @@ from harness.randomness import torch_stream
 from harness.training.examples import IGNORED
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
+from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
+from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
-from .client.victim import as_data, class_count, feature_count, granted_labels, steady_copy
+from .client.victim import (
+    as_data,
+    class_count,
+    entry_weights,
+    feature_count,
+    granted_labels,
+    steady_copy,
+)
 from .edges.attempts import Attempts
 from .edges.structure import from_span, from_sparse
 from .effort import Effort
 from .nodes.features import Features, recover_features
 from .row_space import RowSpace, read_row_space
+from .size import check_size
 from .twins.layers import UnsupportedModelError
 
 
@@ -36,6 +46,8 @@ class GraphRecovery(Attack):
     work: PositiveFloat = 15.0
 
     def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        check_size(observation)
+        whole, observation = observation, replayable(observation, budget.seconds)
         classes = class_count(observation)
         granted = granted_labels(observation)
         evidence = read_evidence(observation)
@@ -97,12 +109,22 @@ class GraphRecovery(Attack):
             details["edge_scores"] = scores.double().round(decimals=3).tolist()
             details["feature_scaling"] = best.scaling
         details |= {"nodes": len(inputs), "class_counts": counts}
-        if granted is not None and best is not None and len(granted) != len(inputs):
-            warnings.warn(
+        details["ignored"] = ignored = [
+            *unused_statistics(whole),
+            *unmodelled_channel(whole, is_imitated=True),
+            *left_for_time(whole, observation),
+        ]
+        if best is None:
+            why = "without a fit of the edges, only the layers that read the features help"
+            ignored += unused_tensors(whole, entry_weights(whole), why)
+            ignored += [skipped["edges"]] if "edges" in skipped else []
+            ignored += ["It did not use the granted labels."] if granted is not None else []
+        elif granted is not None and len(granted) != len(inputs):
+            ignored.append(
                 f"{len(granted)} labels are granted, one a node, but {len(inputs)} nodes were "
-                "recovered. Each takes the label that fits it best, or none once they run out.",
-                stacklevel=3,
+                "recovered. Each takes the label that fits it best, or none once they run out."
             )
+            warnings.warn(ignored[-1], stacklevel=3)
         if not effort.interrupted:
             budget.report(1)
         return Reconstruction(inputs.cpu(), labels, "graph-recovery", distance, edges, details)

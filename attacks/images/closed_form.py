@@ -17,10 +17,11 @@ from harness.randomness import borrowed_torch_generator, derive_seed
 from harness.training.examples import ImageExamples
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
+from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
 from ..replay import Replay
+from ..steps import is_linear, replayable, step_count
 from .errors import heads_of, joined
 from .first_layer import FirstLayer
-from .gradients import is_linear, step_count
 from .sparse_basis import LowRank, SparseSearch
 from .targets import explaining_targets, is_cross_entropy
 
@@ -74,7 +75,9 @@ class ClosedForm(Attack):
         inputs = observation.inputs
         if not isinstance(inputs, ImageInput):
             raise InputError("The closed form rebuilds images, and this model takes none.")
-        layer = FirstLayer(observation, inputs)
+        if inputs.count > MAX_IMAGES:
+            raise InputError(f"The closed form separates up to {MAX_IMAGES} images.")
+        layer, replayed = FirstLayer(observation, inputs), replayable(observation, budget.seconds)
         factors = _factors(observation, inputs, layer)
         search = SparseSearch(factors)
         split = _split(factors, search.completed_basis(), len(layer.gradient))
@@ -87,23 +90,40 @@ class ClosedForm(Attack):
                 split = _split(factors, search.completed_basis(), len(layer.gradient))
                 split = _in_training_order(observation, inputs, layer, split)
                 verified = _is_verified(layer, factors, split, inputs)
-                if not verified and step_count(observation, inputs.count) > 1:
+                if not verified and step_count(observation) > 1:
                     # Later steps close other ReLUs, so the check is a replay of them all.
-                    verified = _solution(observation, inputs, layer, split).mismatch < _REPLAYED
+                    verified = (
+                        _solution(observation, inputs, layer, split, replayed).mismatch < _REPLAYED
+                    )
                 rounds += 1
                 spent = budget.elapsed() / budget.seconds if budget.seconds else 0
                 budget.report(max(spent, rounds / self.rounds))
-                if spent >= 1:
+                if spent * (rounds + 1) / rounds >= 1:  # The next round would end too late.
                     break
         except KeyboardInterrupt:
             interrupted = True
         details = {"verified": verified, "rank": factors.rank, "rounds": rounds}
-        found = _solution(observation, inputs, layer, split)
-        return replace(found, details=details | {"interrupted": interrupted})
+        found = _solution(observation, inputs, layer, split, replayed)
+        ignored = [
+            *unused_tensors(observation, layer.names, "the closed form solves one layer"),
+            *unused_statistics(observation),
+            *unmodelled_channel(observation, is_imitated=False),
+            *left_for_time(observation, replayed),
+        ]
+        if factors.rank < inputs.count:
+            ignored.append(
+                f"Only {factors.rank} of the {inputs.count} images stand out in that layer's "
+                "update. The others are repeats of those."
+            )
+        return replace(found, details=details | {"interrupted": interrupted, "ignored": ignored})
 
 
 def _solution(
-    observation: Observation, inputs: ImageInput, layer: FirstLayer, split: _Split
+    observation: Observation,
+    inputs: ImageInput,
+    layer: FirstLayer,
+    split: _Split,
+    replayed: Observation,
 ) -> Reconstruction:
     # The rank is short where an image came twice, or left no gradient.
     rows = torch.arange(inputs.count) % len(split.features)
@@ -113,7 +133,7 @@ def _solution(
     if labels is None:
         unknown = torch.full((inputs.count,), UNKNOWN_LABEL)
         return Reconstruction(pixels.cpu(), unknown, "closed-form", 1.0)
-    mismatch = mismatch_of(observation, pixels, labels)
+    mismatch = mismatch_of(replayed, pixels, labels)
     return Reconstruction(pixels.cpu(), labels.cpu(), "closed-form", mismatch)
 
 
@@ -136,7 +156,7 @@ def _factors(observation: Observation, inputs: ImageInput, layer: FirstLayer) ->
     """The gradient's factors, or an `InputError` that says why they cannot give the images."""
     if not is_linear(observation):
         raise InputError("The closed form needs a gradient or SGD: this optimizer hides the rank.")
-    most = min(MAX_IMAGES, min(layer.gradient.shape) - 1)
+    most = min(layer.gradient.shape) - 1
     if inputs.count > most:
         raise InputError(f"The closed form separates up to {most} images through this layer.")
     if inputs.count > 1 and layer.closed_units(torch.rand(4, *inputs.shape)).sum(1).min() < 2:
@@ -181,7 +201,7 @@ def _in_training_order(
     observation: Observation, inputs: ImageInput, layer: FirstLayer, split: _Split
 ) -> _Split:
     """Each step's images are those whose zeros fit the weights that the steps before it left."""
-    training, steps = observation.training, step_count(observation, inputs.count)
+    training, steps = observation.training, step_count(observation)
     if training is None or steps == training.epochs or observation.clients:
         return split
     rate = training.optimizer.learning_rate * steps / training.epochs
@@ -210,7 +230,7 @@ def _labels(
                 return None
             at_outputs = _output_errors(outputs, backward, len(pixels) * errors)
             # Over several steps the errors drift from those at the starting weights.
-            drift = 0.0 if step_count(observation, len(pixels)) == 1 else _DRIFT
+            drift = 0.0 if step_count(observation) == 1 else _DRIFT
             return explaining_targets(loss_fn, outputs, at_outputs, drift)
         options = torch.arange(outputs.shape[1])
     options = options.to(pixels) if options.is_floating_point() else options.to(pixels.device)

@@ -1,6 +1,6 @@
 """The linear layer that takes the image itself, where a model has one."""
 
-import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +9,15 @@ from torch import Tensor, nn
 
 from harness.errors import InputError
 from harness.inputs import ImageInput
+from harness.models.copying import copy_model
 from harness.observation import Observation
 
+from ..replay import steady
 from .gradients import mean_gradient
 from .head import parameter_names, trace
+from .size import Footprint
+
+_NO_SUCH_LAYER = "No linear layer of this model takes the image itself."
 
 
 class FirstLayer:
@@ -21,32 +26,43 @@ class FirstLayer:
     The model may scale and shift each pixel before it. Tensors are doubles on the CPU.
 
     Attributes:
+        names: Of the layer's weight and bias.
         weights: The layer's weight, with its bias as a last column.
         gradient: The same of the mean gradient, `errors^T [features, 1]` summed over the images.
     """
 
     def __init__(self, observation: Observation, inputs: ImageInput) -> None:
+        linear = (m for m in observation.model.modules() if isinstance(m, nn.Linear))
+        if not any(layer.in_features == math.prod(inputs.shape) for layer in linear):
+            raise InputError(_NO_SUCH_LAYER)
+        Footprint(observation, inputs)
         self._inputs = inputs
         self._like = next(observation.model.parameters())
-        self._model = copy.deepcopy(observation.model).eval()
-        probe = torch.rand(3, *inputs.shape)
-        probe[0], probe[1] = 0, 1
-        for call in trace(self._model, inputs.normalise(probe.to(self._like)))[0]:
-            if isinstance(call.layer, nn.Linear) and call.layer.in_features == probe[0].numel():
-                if call.input.numel() != probe.numel():
-                    continue
-                black, white, other = call.input.detach().reshape(3, -1).double().cpu()
-                self._offset, self._gain = black, white - black
-                if torch.allclose(self.pixels(other[None]), probe[2:].double(), atol=1e-3):
+        self._model = steady(copy_model(observation.model))
+        # In two batches, since train-mode BatchNorm scales each batch in its own way.
+        ends, others = torch.zeros(2, *inputs.shape), torch.rand(2, *inputs.shape)
+        ends[1] = 1
+        calls = (trace(self._model, inputs.normalise(t.to(self._like)))[0] for t in (ends, others))
+        for call, again in zip(*calls, strict=False):
+            if not isinstance(call.layer, nn.Linear) or call.layer.in_features != ends[0].numel():
+                continue
+            if call.input.numel() == again.input.numel() == ends.numel():
+                taken = torch.cat([call.input, again.input]).detach().reshape(4, -1).double().cpu()
+                self._offset, self._gain = taken[0], taken[1] - taken[0]
+                if torch.allclose(self.pixels(taken[2:]), others.double(), atol=1e-3):
                     break
         else:
-            raise InputError("No linear layer of this model takes the image itself.")
+            raise InputError(_NO_SUCH_LAYER)
         self._name = call.name
         names = [
             n for n in parameter_names(self._model, call.name) if n and n in observation.update
         ]
-        if len(names) < 2:
-            raise InputError(f"The update does not hold both a weight and a bias of {call.name!r}.")
+        if len(names) < 2 or not call.is_plain():
+            raise InputError(
+                f"The update does not hold both a weight and a bias of {call.name!r}, or the layer "
+                "computes its weight from others."
+            )
+        self.names = names
         self.weights, self.gradient = (
             torch.column_stack(tuple(parts)).detach().double().cpu()
             for parts in (

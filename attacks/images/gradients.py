@@ -4,23 +4,10 @@ import torch
 from torch import Tensor
 
 from harness.observation import Observation
-from harness.training.local import LocalTraining
 from harness.training.optimizers import build_twin
 from meta import Params, optim
 
-
-def step_count(observation: Observation, count: int) -> int:
-    """The steps taken on `count` images. In a sum of clients, the most that one of them took."""
-    training = observation.training
-    return 1 if training is None else len(training.schedule(max(observation.clients or (count,))))
-
-
-def is_linear(observation: Observation) -> bool:
-    """Whether the client's update is a weighted sum of its gradients and its starting weights."""
-    training = observation.training
-    return training is None or isinstance(
-        build_twin(observation.model, training.optimizer), optim.SGD
-    )
+from ..steps import sgd_response, step_count, steps_on
 
 
 def mean_gradient(observation: Observation, name: str, count: int, update: Params) -> Tensor:
@@ -32,7 +19,7 @@ def mean_gradient(observation: Observation, name: str, count: int, update: Param
     change, training = update[name].double(), observation.training
     if training is None or not training.optimizer.learning_rate:
         return change
-    steps = step_count(observation, count)
+    steps = step_count(observation)
     twin = build_twin(observation.model, training.optimizer)
     if not isinstance(twin, optim.SGD):
         return change / (training.optimizer.learning_rate * steps)
@@ -40,7 +27,7 @@ def mean_gradient(observation: Observation, name: str, count: int, update: Param
     decay = decay if isinstance(decay, int | float) else decay[name]
     shrinkage, gain = 0.0, 0.0
     for own in observation.clients or (count,):
-        response = _response(training, len(training.schedule(own)), decay)
+        response = sgd_response(training, steps_on(training, own), decay)
         shrinkage, gain = shrinkage + own / count * response[0], gain + own / count * response[1]
     start = observation.model.get_parameter(name).detach().double()
     return (change - shrinkage * start) / gain
@@ -52,18 +39,5 @@ def rounding_error(observation: Observation, name: str, count: int) -> float:
     size = float(update.abs().max())
     if training is not None and training.optimizer.learning_rate:
         size += float(observation.model.get_parameter(name).detach().abs().max())
-        size /= training.optimizer.learning_rate * step_count(observation, count) ** 0.5
+        size /= training.optimizer.learning_rate * step_count(observation) ** 0.5
     return torch.finfo(update.dtype).eps * size
-
-
-def _response(training: LocalTraining, steps: int, decay: float) -> tuple[float, float]:
-    """`(a, b)` such that a constant gradient `g` gives SGD the update `a * start + b * g`."""
-    config = training.optimizer
-    start, gradient = torch.eye(2, dtype=torch.float64)
-    weight, velocity = start, torch.zeros_like(start)
-    for _ in range(steps):
-        pull = decay * weight + training.proximal_mu * (weight - start)
-        velocity = config.sgd_momentum * velocity + gradient + pull
-        weight = weight - config.learning_rate * velocity
-    shrinkage, gain = (start - weight).tolist()
-    return shrinkage, gain

@@ -1,6 +1,5 @@
 """Find the classifier head."""
 
-import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from harness.errors import InputError
 from harness.inputs import ImageInput
+from harness.models.copying import copy_model
 from harness.randomness import borrowed_torch_generator
 
 
@@ -44,11 +44,29 @@ class Call:
     input: Tensor
     output: Tensor
 
+    @torch.enable_grad()
+    def is_plain(self) -> bool:
+        """Whether the weight's gradient is `errors^T inputs`: a subclass may rescale or mask it."""
+        layer, taken = self.layer, self.input.detach()
+        base = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
+        if type(layer).forward is base.forward:
+            return True
+        weight = layer.weight.requires_grad_()
+        try:
+            push = torch.rand_like(self.output)
+            own, plain = (
+                torch.autograd.grad(forward(layer, taken), weight, push)[0]
+                for forward in (type(layer).forward, base.forward)
+            )
+        except (RuntimeError, TypeError):
+            return False
+        return bool((own - plain).norm() <= 1e-3 * plain.norm())
+
 
 @torch.enable_grad()
 def trace(model: nn.Module, batch: Tensor) -> tuple[list[Call], Any]:
     """The layers that a copy of `model` calls, in order, and its output, on autograd's tape."""
-    model = copy.deepcopy(model).requires_grad_(False)
+    model = copy_model(model).requires_grad_(False)
     calls: list[Call] = []
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear | nn.Conv2d):
@@ -91,7 +109,7 @@ def find_head(model: nn.Module, inputs: ImageInput) -> Head | None:
         shape = call.layer.weight.shape
         if weight is None or shape[0] != logits.shape[1] or shape[2:].numel() != 1:
             continue
-        if not call.output.requires_grad or len(call.output) != len(logits):
+        if not call.output.requires_grad or len(call.output) != len(logits) or not call.is_plain():
             continue
         (back,) = torch.autograd.grad(
             logits, call.output, push, retain_graph=True, materialize_grads=True

@@ -15,7 +15,8 @@ from harness.inputs import ImageInput
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator
 
-from .gradients import is_linear, mean_gradient
+from ..steps import is_linear
+from .gradients import mean_gradient
 from .head import Head, find_head, trace
 from .nonnegative import unmixing
 

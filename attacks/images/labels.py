@@ -5,7 +5,6 @@ Under cross-entropy, the gradient of the head's bias is the mean prediction less
 weight's rows hold the same, times the features. The mean prediction is estimated on made-up images.
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from torch.nn.functional import interpolate
 from harness.channel.payload import fingerprint
 from harness.errors import InputError, MissingExtraError
 from harness.inputs import ImageInput
+from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator
 from harness.training.examples import ImageExamples
@@ -27,7 +27,8 @@ from harness.training.rules import DPSGD
 from meta import Params
 
 from ..replay import Replay
-from .gradients import is_linear, mean_gradient, rounding_error, step_count
+from ..steps import is_linear, step_count
+from .gradients import mean_gradient, rounding_error
 from .head import Head, find_head
 from .targets import is_cross_entropy
 
@@ -104,7 +105,7 @@ class _Reader:
 
     def _forward(self, update: Params, share: float) -> tuple[Tensor, Tensor]:
         """Predictions and head features of the probe, `share` of the way along `update`."""
-        model = copy.deepcopy(self.observation.model)
+        model = copy_model(self.observation.model)
         for name, change in update.items():
             model.get_parameter(name).sub_(share * change)
         taken: list[Tensor] = []
@@ -128,7 +129,7 @@ class _Reader:
             rows = self._gradient(self.head.weight, update)
             readings["weight"] = rows @ typical / typical.square().sum().clamp(min=1e-30)
         # Later steps predict from weights that have moved, taken here to lie on a straight line.
-        steps = step_count(self.observation, self.count)
+        steps = step_count(self.observation)
         points = min(steps, 4)
         shares = [((at + 0.5) * steps / points - 0.5) / steps for at in range(points)]
         along = [self._forward(update, s)[0] if s else self.predictions for s in shares]
@@ -160,7 +161,7 @@ class _Reader:
             if name == head.bias or self.features.min() >= 0:
                 floor = 4 * rounding_error(seen, name, self.count) / head.scale
                 least |= (self._gradient(name, seen.update) < -floor).any(1)
-        if "bias" in evidence.readings and step_count(seen, self.count) == 1:
+        if "bias" in evidence.readings and step_count(seen) == 1:
             least = least.maximum((-self.count * evidence.readings["bias"] - 0.01).ceil().long())
         return least if least.sum() <= self.count else torch.zeros_like(least)
 
@@ -199,7 +200,7 @@ class _Reader:
         if seen.clients is None:
             # The real optimizer, where it is installed: a replay leaves out DP-SGD's noise.
             with suppress(MissingExtraError):
-                model = copy.deepcopy(seen.model)
+                model = copy_model(seen.model)
                 training.run(model, examples, secret=torch.default_generator)
                 update = {name: start[name] - model.get_parameter(name) for name in start}
         update = update or Replay(seen).unsent(examples)

@@ -37,6 +37,16 @@ def is_cross_entropy(loss_fn: LossFunction, classes: int, like: Tensor) -> bool:
     return False
 
 
+def binary_label_shape(loss_fn: LossFunction, outputs: Any, count: int) -> tuple[int, ...] | None:
+    """Of one example's label, if the loss takes a probability for the model's one output."""
+    for shape in ((1,), ()):
+        with _offering():
+            labels = heads_of(outputs, count)[0].new_ones(count, *shape)
+            errors_under(loss_fn, outputs, labels)
+            return shape if _takes_probabilities(loss_fn, outputs, labels) else None
+    return None
+
+
 def explaining_targets(
     loss_fn: LossFunction, outputs: Any, errors: Tensor, mismatch: float
 ) -> Tensor | None:

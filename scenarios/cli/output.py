@@ -22,6 +22,8 @@ def print_table(table: Table) -> None:
     if not console.is_terminal:
         console.width = 1000  # A file or a pipe has no edge to fold at.
     console.print(drawn)
+    for note in table.notes:
+        console.print(Text(note))
 
 
 def print_report_path(path: Path) -> None:

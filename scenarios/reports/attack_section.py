@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from harness.storage import check_format, load_tensors, read_json
 
 from ..runs.captures import load_truth
@@ -12,6 +14,7 @@ from .images import image_png
 from .tables import attack_table
 
 _MOST_SHOWN = 64
+_LONGEST_TARGET = 8
 
 
 def attack_section(run: RunFolder) -> dict[str, Any] | None:
@@ -42,9 +45,7 @@ def _attack(run: RunFolder, folder: Path) -> dict[str, Any]:
     names = dict(enumerate(about.get("class_names", ())))
 
     def card(tensors: dict[str, Any], index: int) -> dict[str, str]:
-        label = tensors["labels"][index]
-        is_class = label.dim() == 0 and not label.is_floating_point() and label >= 0
-        text = names.get(int(label), str(int(label))) if is_class else ""
+        text = _label_text(tensors["labels"][index], names)
         return {"picture": data_uri(image_png(tensors["inputs"][index])), "label": text}
 
     rows = result["scores"]["images"] if result["scores"] else None
@@ -58,3 +59,11 @@ def _attack(run: RunFolder, folder: Path) -> dict[str, Any]:
     ]
     hidden = len(found["inputs"]) - len(pairs)
     return result | {"pairs": pairs, "hidden": hidden}
+
+
+def _label_text(label: Tensor, names: dict[int, str]) -> str:
+    """A class's name, or a target's numbers. Nothing for an unknown label or a long target."""
+    if label.dim() == 0 and not label.is_floating_point():
+        return names.get(int(label), str(int(label))) if label >= 0 else ""
+    numbers = label.flatten().tolist()
+    return ", ".join(f"{value:.4g}" for value in numbers) if len(numbers) <= _LONGEST_TARGET else ""

@@ -1,6 +1,6 @@
 """A run's headline figures, as the terminal and the report both show them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -19,6 +19,7 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str]]
+    notes: Sequence[str] = ()
 
 
 def federation_table(rounds: list[dict[str, Any]]) -> Table:
@@ -55,7 +56,19 @@ def attack_table(results: list[dict[str, Any]]) -> Table:
     if not any(map(_stopped, results)):
         named += [(f"mean{name}", _means(s)) for name, s in groups.items() if len(s) > 1]
     rows = [[name, *(cell(score) for cell in columns.values())] for name, score in named]
-    return Table("Reconstructions", ["Message", *columns], rows)
+    return Table("Reconstructions", ["Message", *columns], rows, _ignored(results))
+
+
+def _ignored(results: list[dict[str, Any]]) -> list[str]:
+    """What the attacks did not use. Each sentence comes once, after the rows that it is about."""
+    about: dict[str, list[str]] = {}
+    for result in results:
+        for sentence in result["details"].get("ignored", ()):
+            about.setdefault(sentence, []).append(result["observation"] + _variant(result, results))
+    return [
+        f"{'Each attack' if len(names) == len(results) > 1 else ', '.join(names)}: {sentence}"
+        for sentence, names in about.items()
+    ]
 
 
 def _image_columns(scores: list[dict[str, Any]]) -> dict[str, Cell]:
@@ -68,7 +81,10 @@ def _image_columns(scores: list[dict[str, Any]]) -> dict[str, Cell]:
         columns["LPIPS (baseline)"] = _beside(number, "lpips", "baseline_lpips")
     if any(score.get("pool_size") for score in scores):
         columns["Identified (chance)"] = _beside(percent, "identified", "identified_chance")
-    return columns | {"Labels found": lambda score: percent(score.get("label_accuracy"))}
+    columns["Labels found"] = lambda score: percent(score.get("label_accuracy"))
+    if any("target_error" in score for score in scores):
+        columns["Target error"] = lambda score: number(score.get("target_error"))
+    return columns
 
 
 def _graph_columns() -> dict[str, Cell]:

@@ -44,13 +44,15 @@ def threat_model(observation: Observation) -> list[str]:
 def _client(observation: Observation) -> str:
     inputs, training = observation.inputs, observation.training
     data = counted(inputs.count, "image") if isinstance(inputs, ImageInput) else "a graph"
-    mode = "train" if observation.model.training else "eval"
+    mode = "train mode" if observation.model.training else "eval mode"
+    if others := sum(m.training != observation.model.training for m in observation.model.modules()):
+        mode += f" but for {counted(others, 'module')}"
     if training is None:
-        return f"It knows that the message is one gradient on {data}, taken in {mode} mode."
+        return f"It knows that the message is one gradient on {data}, taken in {mode}."
     batches = f"in batches of up to {training.batch_size}" if training.batch_size else "at once"
     rule = RULES.describe(training.rule)
     return (
-        f"It knows that the client trained on {data}, {batches}, in {mode} mode, for "
+        f"It knows that the client trained on {data}, {batches}, in {mode}, for "
         f"{counted(training.epochs, 'epoch')} of {training.optimizer.optimizer} at rate "
         f"{training.optimizer.learning_rate:g}"
         + ("." if rule["name"] == "plain" else f", following {component_text(rule)}.")

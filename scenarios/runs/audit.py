@@ -14,6 +14,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 import attacks
 from attacks.attack import ATTACKS, Attack
+from attacks.ignored import unmodelled_channel
 from attacks.images.perceptual import perceptual_metric
 from harness.channel.channel import Channel
 from harness.channel.payload import fingerprint
@@ -174,6 +175,9 @@ class _Job:
             method=method,
             progress=progress,
         )
+        if self.settings["naive"]:
+            ignored = [*found.details.get("ignored", ()), *unmodelled_channel(observation, False)]
+            found = dataclasses.replace(found, details=found.details | {"ignored": ignored})
         result = {
             "format_version": FORMAT_VERSION,
             "observation": self.name,

@@ -1,19 +1,20 @@
 """A private copy of the client's model that takes `Data`, and what probing it shows."""
 
-import copy
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from harness.errors import InputError
 from harness.inputs import GraphInput
+from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.training.examples import IGNORED
 from meta.forward.special_modules import GRAPH_CACHES
+
+from ...replay import steady
 
 PROBE_NODES = 6
 
@@ -32,10 +33,7 @@ def as_data(features: Tensor, edge_index: Tensor) -> Any:
 
 def steady_copy(model: nn.Module) -> nn.Module:
     """A copy without dropout or cached graphs. Its normalisation keeps the client's mode."""
-    steady = _taking_data(model)
-    for module in steady.modules():
-        module.training &= isinstance(module, _NormBase)
-    return steady
+    return steady(_taking_data(model))
 
 
 def probe_graph(observation: Observation) -> Any:
@@ -83,7 +81,7 @@ def has_dropout(observation: Observation) -> bool:
 
 
 def linear_inputs(model: nn.Module, run: Callable[[], object]) -> dict[str, Tensor]:
-    """What each linear layer that `run` calls exactly once receives, by the layer's name."""
+    """What each plain linear layer that `run` calls exactly once receives, by its name."""
     from torch_geometric.nn import Linear
 
     seen: dict[str, list[Tensor]] = {}
@@ -92,7 +90,7 @@ def linear_inputs(model: nn.Module, run: Callable[[], object]) -> dict[str, Tens
             lambda _, args, name=name: seen.setdefault(name, []).extend(args[:1])
         )
         for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Linear)
+        if type(module) in (nn.Linear, Linear) and {"weight", "bias"} <= module._parameters.keys()
     ]
     try:
         with torch.enable_grad():
@@ -116,7 +114,7 @@ def entry_weights(observation: Observation) -> list[str]:
 
 
 def _taking_data(model: nn.Module) -> nn.Module:
-    private = copy.deepcopy(model)
+    private = copy_model(model)
     for module in private.modules():
         if caches := [name for name in GRAPH_CACHES if hasattr(module, name)]:
             vars(module).update(dict.fromkeys(caches), cached=False)

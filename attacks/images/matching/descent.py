@@ -1,6 +1,6 @@
 """The self-tuning search's steps."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
 
 import torch
@@ -87,7 +87,7 @@ class Descent:
             surrogate.sub_(for_surrogate.direction(on_surrogate), alpha=_SURROGATE_STEP * decay)
         self._adapt_metric(residuals)
 
-    def polish(self, balance: float) -> Iterator[None]:
+    def polish(self, balance: float, is_late: Callable[[], bool]) -> Iterator[None]:
         """L-BFGS, with the noise and the prior's weight held at their present estimates."""
         pixels = self.guess.pixels
         fit, _, _, _, *residuals = self._evaluation()
@@ -103,7 +103,7 @@ class Descent:
                 grads[0] = grads[0].add(roughness_gradient(pixels), alpha=weight)
             return value, list(compress(grads, self._is_free))
 
-        return minimise(objective, list(compress(self.guess, self._is_free)))
+        return minimise(objective, list(compress(self.guess, self._is_free)), is_late)
 
     def reorder(self, generator: torch.Generator, tries: int) -> None:
         if self.simulation.route == "surrogate" or len(set(self.problem.groups())) == 1:

@@ -12,10 +12,17 @@ _SHORTEST_MEMORY, _LONGEST_MEMORY = 100, 500
 """In pairs of a step and its change of gradient. Inversion is ill-conditioned, so more pay."""
 _MEMORY_ENTRIES = 2_000_000
 _MOST_HALVINGS = 20
+HISTORY_COPIES = 2 * _SHORTEST_MEMORY
+"""Of a large point."""
 
 
-def minimise(objective: Objective, parts: Sequence[Tensor]) -> Iterator[None]:
-    """Move `parts` in place, and yield after each step. It ends when no step lowers the value."""
+def minimise(
+    objective: Objective, parts: Sequence[Tensor], is_late: Callable[[], bool] = lambda: False
+) -> Iterator[None]:
+    """Move `parts` in place, and yield after each step.
+
+    It ends when no step lowers the value, or when a line search finds that it `is_late`.
+    """
 
     def evaluate(point: Tensor) -> tuple[float, Tensor]:
         place(point)
@@ -44,6 +51,9 @@ def minimise(objective: Objective, parts: Sequence[Tensor]) -> Iterator[None]:
                 memory.add(moved - point, new_slope - slope)
                 point, value, slope = moved, new_value, new_slope
                 break
+            if is_late():
+                place(point)
+                return
         else:
             place(point)
             if not memory.size:

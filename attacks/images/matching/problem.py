@@ -10,20 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, one_hot
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.utils.parametrize import ParametrizationList
 
 from harness.channel.defences import GaussianNoise
 from harness.errors import InputError
 from harness.inputs import ImageInput
 from harness.observation import Observation
-from harness.training.optimizers import build_twin
+from harness.training.examples import ImageExamples
 from harness.training.rules import DPSGD, PerFedAvg
-from meta import optim
 
-from ...replay import approximations
+from ...replay import Replay, approximations
+from ...steps import is_linear, step_count
 from ..errors import errors_under, heads_of
 from ..head_reading import HeadReading, read_head
 from ..labels import recover_labels
-from ..targets import explaining_targets, is_cross_entropy
+from ..size import Footprint
+from ..targets import binary_label_shape, explaining_targets, is_cross_entropy
 from .working_model import working_copy
 
 _STEADY = 0.05
@@ -36,6 +38,7 @@ class Problem:
 
     Attributes:
         steps: How many the client took. In a sum, the most that any client took.
+        model: The attacker's own copy.
         sample: A batch of model inputs that says nothing of the data.
         classes: The width of the model's output, or 0 if that is not one matrix.
     """
@@ -45,17 +48,31 @@ class Problem:
             raise InputError("Gradient matching rebuilds images, and this model takes none.")
         if not any(tensor.any() for tensor in observation.update.values()):
             raise InputError("The update is all zeros, so it says nothing of the data.")
-        self.observation, self.inputs = observation, observation.inputs
-        self.counts = observation.clients or (self.inputs.count,)
-        training = observation.training
-        self.steps = 1 if training is None else len(training.schedule(max(self.counts)))
+        self.footprint = Footprint(observation, observation.inputs)
+        self._observe(observation)
         self._like = next(iter(observation.update.values()))
-        self.sample = self.inputs.normalise(self.noise(torch.Generator().manual_seed(0))[:2])
-        self._model = working_copy(observation.model, lean=False)
+        few = self.noise(torch.Generator().manual_seed(0), count=min(self.inputs.count, 2))
+        self.sample = self.inputs.normalise(few)
+        self.model = working_copy(observation.model, lean=False)
         self.classes, self._layers, self._products = self._measure()
 
-    def noise(self, generator: torch.Generator, spread: float = 0.05) -> Tensor:
-        noise = torch.randn(self.inputs.count, *self.inputs.shape, generator=generator)
+    def smaller(self, observation: Observation) -> "Problem":
+        """For the same model and update, but fewer steps or images. It copies no weights."""
+        problem = copy.copy(self)
+        for name, attribute in vars(Problem).items():
+            if isinstance(attribute, cached_property):
+                vars(problem).pop(name, None)
+        problem._observe(observation)
+        return problem
+
+    def _observe(self, observation: Observation) -> None:
+        assert isinstance(observation.inputs, ImageInput)
+        self.observation, self.inputs = observation, observation.inputs
+        self.counts = observation.clients or (self.inputs.count,)
+        self.steps = step_count(observation)
+
+    def noise(self, generator: torch.Generator, spread: float = 0.05, count: int = 0) -> Tensor:
+        noise = torch.randn(count or self.inputs.count, *self.inputs.shape, generator=generator)
         return (0.5 + spread * noise).clamp(0, 1).to(self._like)
 
     @cached_property
@@ -75,7 +92,27 @@ class Problem:
         try:
             return recover_labels(seen, self.inputs)
         except InputError:
+            return self._binary_labels()
+
+    @torch.no_grad()
+    def _binary_labels(self) -> Tensor | None:
+        """A batch's update lies between those of all 0s and all 1s, by the share of its 1s."""
+        seen, count = self.observation, self.inputs.count
+        if count == 1 or self.head_widths != [1] or self.is_adaptive:
             return None
+        shape = binary_label_shape(seen.loss_fn, self.model(self.sample), len(self.sample))
+        if shape is None:
+            return None
+        pixels = self.noise(torch.Generator().manual_seed(0), spread=0.2)
+        replay = Replay(seen, model=self.model)
+        zeros, ones = (
+            replay.unsent(ImageExamples(pixels, pixels.new_full((count, *shape), end), self.inputs))
+            for end in (0, 1)
+        )
+        along = sum(((t - zeros[n]) * (ones[n] - zeros[n])).sum() for n, t in seen.update.items())
+        share = along / sum((ones[name] - zeros[name]).square().sum() for name in seen.update)
+        is_one = torch.arange(count).flip(0).to(pixels.device) + 0.5 < count * share
+        return is_one.to(pixels).view(count, *shape)
 
     @cached_property
     def head(self) -> HeadReading | None:
@@ -97,14 +134,11 @@ class Problem:
 
     @property
     def is_adaptive(self) -> bool:
-        training = self.observation.training
-        return training is not None and not isinstance(
-            build_twin(self._model, training.optimizer), optim.SGD
-        )
+        return not is_linear(self.observation)
 
     @property
     def normalises_by_batch(self) -> bool:
-        norms = (m for m in self._model.modules() if isinstance(m, _BatchNorm))
+        norms = (m for m in self.model.modules() if isinstance(m, _BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
 
     @property
@@ -119,21 +153,23 @@ class Problem:
     def arrived_whole(self) -> bool:
         """Whether the true data would replay to the very update, with nothing lost or added."""
         seen = self.observation
-        return seen.channel.compressor.lossless and not (self.is_noisy or approximations(seen))
+        return seen.channel.compressor.lossless and not (self.is_noisy or self.approximations)
+
+    @cached_property
+    def approximations(self) -> tuple[str, ...]:
+        return tuple(approximations(self.observation))
 
     @cached_property
     def head_widths(self) -> list[int]:
         with torch.no_grad():
-            return [
-                head[0].numel() for head in heads_of(self._model(self.sample), len(self.sample))
-            ]
+            return [head[0].numel() for head in heads_of(self.model(self.sample), len(self.sample))]
 
     @cached_property
     def is_smooth(self) -> bool:
         """Whether the update is a smooth function of the pixels, and arrived whole."""
         if self.is_adaptive or not self.arrived_whole:
             return False
-        outputs = self._model(self.sample.clone().requires_grad_())
+        outputs = self.model(self.sample.clone().requires_grad_())
         waiting = [head.grad_fn for head in heads_of(outputs, len(self.sample))]
         met = set()
         while waiting:
@@ -174,19 +210,19 @@ class Problem:
                     found += [len(found)] * part
         return found
 
-    def nominal_seconds(self, replayed: bool) -> float:
-        """Roughly one iteration on one core, from sizes alone, so that work repeats exactly."""
+    def workload(self, replayed: bool) -> tuple[int, int]:
+        """In one iteration: how often each image is passed, and how many gradients are taken."""
         training = self.observation.training
-        passes, calls = 1, 1
-        if replayed:
-            calls = self.steps * len(self.counts)
-            if training is not None:
-                repeats = (
-                    training.rule.inner_steps + 2 if isinstance(training.rule, PerFedAvg) else 1
-                )
-                passes, calls = training.epochs * repeats, calls * repeats
+        if not replayed or training is None:
+            return 1, len(self.counts) if replayed else 1
+        repeats = training.rule.inner_steps + 2 if isinstance(training.rule, PerFedAvg) else 1
+        return training.epochs * repeats, self.steps * len(self.counts) * repeats
+
+    def nominal_seconds(self, replayed: bool, count: int = 0) -> float:
+        """Roughly one iteration on one core, from sizes alone, so that work repeats exactly."""
+        passes, calls = self.workload(replayed)
         size = sum(tensor.numel() for tensor in self.observation.update.values())
-        arithmetic = passes * self.inputs.count * self._products * 2e-10
+        arithmetic = passes * (count or self.inputs.count) * self._products * 2e-10
         return 1e-3 + arithmetic + calls * (self._layers * 2e-4 + size * 1e-8)
 
     def starting_errors(self, pixels: Tensor, generator: torch.Generator) -> Tensor:
@@ -219,7 +255,7 @@ class Problem:
 
     @torch.no_grad()
     def _outputs(self, pixels: Tensor) -> Any:
-        return self._model(self.inputs.normalise(pixels.contiguous()))
+        return self.model(self.inputs.normalise(pixels.contiguous()))
 
     @torch.no_grad()
     def _measure(self) -> tuple[int, int, float]:
@@ -228,18 +264,22 @@ class Problem:
 
         def count(layer: nn.Module, _: Any, output: Any) -> None:
             first = output[0] if isinstance(output, tuple) else output
-            for weight in layer.parameters(recurse=False):
+            weights = list(layer.parameters(recurse=False))
+            weights += [getattr(layer, name) for name in getattr(layer, "parametrizations", ())]
+            for weight in weights:
                 if weight.dim() > 1 and isinstance(first, Tensor):
                     products.append(first.numel() * weight[0].numel() / len(self.sample))
 
-        model = copy.deepcopy(self._model)
-        for module in model.modules():
-            module.register_forward_hook(count)
+        # The output of a ParametrizationList is a weight.
+        layers = (m for m in self.model.modules() if not isinstance(m, ParametrizationList))
+        hooks = [layer.register_forward_hook(count) for layer in layers]
         try:
-            outputs = model(self.sample)
+            outputs = self.model(self.sample)
         except (RuntimeError, ValueError) as error:
             raise InputError(
                 f"The model cannot run on images of shape {self.inputs.shape}: {error}"
             ) from error
+        for hook in hooks:
+            hook.remove()
         is_logits = isinstance(outputs, Tensor) and outputs.dim() == 2
         return outputs.shape[1] if is_logits else 0, max(len(products), 1), sum(products)

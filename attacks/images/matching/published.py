@@ -1,4 +1,8 @@
-"""The published attacks, by name, as baselines."""
+"""The published attacks, by name, as baselines.
+
+Each has its paper's distance and optimizer. All start near grey, where the papers start from
+N(0, 1), and weigh their priors without units. docs/gradient-matching.md lists every difference.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import ClassVar, Literal
@@ -11,7 +15,7 @@ from harness.errors import InputError
 
 from ...attack import ATTACKS
 from .guess import Adam, Guess, cosine_decay
-from .lbfgs import minimise
+from .lbfgs import HISTORY_COPIES, minimise
 from .priors import balancing_weight, total_variation
 from .problem import Problem
 from .search import Matching, Pace, State, reorder
@@ -52,6 +56,9 @@ class IDLG(Matching):
 
     reads_labels: ClassVar[bool] = True
 
+    def more_copies(self, problem: Problem) -> int:
+        return HISTORY_COPIES
+
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         is_granted = problem.observation.labels is not None
         is_soft = not (self.reads_labels or is_granted) and problem.is_classifier
@@ -75,7 +82,7 @@ class IDLG(Matching):
             value = squared_distance(simulation(now)[0], simulation.target)
             return value.detach(), torch.autograd.grad(value, free, materialize_grads=True)
 
-        for _ in minimise(distance, free):
+        for _ in minimise(distance, free, pace.is_late):
             if is_soft:
                 guess.targets.copy_(logits[0].detach().softmax(1))
             yield state
@@ -108,7 +115,6 @@ class InvertingGradients(Matching):
 
     _route: ClassVar[Route] = "replay"
     _is_signed: ClassVar[bool] = True
-    _statistics: ClassVar[Literal["none", "running"]] = "none"
 
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         simulation = Simulation(
@@ -116,9 +122,11 @@ class InvertingGradients(Matching):
             self._route,
             free_errors=problem.labels is None,
             channel_aware=self.channel_aware,
-            statistics=self._statistics,
+            statistics=self._statistics(),
         )
-        group = [State(_start(problem, simulation, generator), simulation) for _ in self._members()]
+        group = [
+            State(_start(problem, simulation, generator), simulation) for _ in range(self.guesses())
+        ]
         yield group[0]
         parts = [_free_parts(state.guess, simulation) for state in group]
         adams = [[Adam(part, decay=0.999) for part in free] for free in parts]
@@ -140,8 +148,11 @@ class InvertingGradients(Matching):
                         part.sub_(adam.direction(grad), alpha=_SIDE_STEP * decay)
             yield group[int(torch.stack(distances).nan_to_num(torch.inf).argmin())]
 
-    def _members(self) -> range:
-        return range(1)
+    def replays(self, problem: Problem) -> bool:
+        return self._route == "replay"
+
+    def _statistics(self) -> Literal["none", "running"]:
+        return "none"
 
     def _distance(self, state: State) -> Tensor:
         return cosine_distance(state.simulation(state.guess)[0], state.simulation.target)
@@ -168,9 +179,6 @@ class SurrogateModel(InvertingGradients):
     _route = "surrogate"
     _is_signed = False
 
-    def cost(self, problem: Problem) -> float:
-        return problem.nominal_seconds(replayed=False)
-
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         if problem.observation.training is None:
             raise InputError("sme stands for a client's local steps, and this is one gradient.")
@@ -185,7 +193,8 @@ class SeeThrough(InvertingGradients):
     """Each tensor's Euclidean distance, with priors on BatchNorm statistics and a group's mean.
 
     The statistics are the granted ones for a layer in train mode, and the running ones in eval
-    mode. The step size decays along a cosine.
+    mode. The step size decays along a cosine. Unlike the paper's attack, it has no L2 prior, no
+    warm-up and no noise in its steps, and does not register the group before taking its mean.
 
     Args:
         batch_norm: The weight of the statistics' relative error.
@@ -200,13 +209,12 @@ class SeeThrough(InvertingGradients):
     consistency: NonNegativeFloat = 0.1
 
     _is_signed = False
-    _statistics = "running"
 
-    def cost(self, problem: Problem) -> float:
-        return self.group * super().cost(problem)
+    def guesses(self) -> int:
+        return self.group
 
-    def _members(self) -> range:
-        return range(self.group)
+    def _statistics(self) -> Literal["none", "running"]:
+        return "running" if self.batch_norm else "none"
 
     def _distance(self, state: State) -> Tensor:
         simulation = state.simulation

@@ -11,12 +11,14 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 from harness.errors import InputError, RunError
+from harness.inputs import ImageInput
 from harness.observation import Observation
 from harness.randomness import borrowed_torch_generator, derive_seed, torch_stream
 
 from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
-from ...replay import approximations
+from ...ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
 from .guess import Guess
+from .in_time import in_time
 from .problem import Problem
 from .simulation import Simulation, cosine_distance
 
@@ -50,6 +52,9 @@ class Pace:
             reserve = 3 * (now - self._start) / self.steps
             left = self.deadline - reserve - self._start
             self.share = max(self.share, (now - self._start) / left if left > 0 else 1.0)
+
+    def is_late(self) -> bool:
+        return self.deadline is not None and self.budget.elapsed() >= self.deadline
 
     def expected_steps(self, seconds_each: float) -> float:
         by_time = math.inf if self.deadline is None else self.deadline - self.budget.elapsed()
@@ -92,16 +97,30 @@ class Matching(Attack):
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         """Yield the start, then the state after each step. Returning means convergence."""
 
+    def replays(self, problem: Problem) -> bool:
+        """Whether an iteration repeats the client's steps. Otherwise it takes one gradient."""
+        return True
+
+    def guesses(self) -> int:
+        """How many an iteration improves together."""
+        return 1
+
+    def more_copies(self, problem: Problem) -> int:
+        """Of the pixels, that an optimizer with a history keeps."""
+        return 0
+
     def cost(self, problem: Problem) -> float:
         """The nominal seconds of one iteration."""
-        return problem.nominal_seconds(replayed=True)
+        return self.guesses() * problem.nominal_seconds(self.replays(problem))
 
     def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
         if torch.is_inference_mode_enabled():
             raise InputError("An attack takes gradients, so it cannot run in inference_mode().")
         device = next(observation.model.parameters()).device
         with borrowed_torch_generator(derive_seed(seed, "matching"), device), torch.enable_grad():
-            problem = Problem(observation)
+            problem = in_time(Problem(observation), self.cost, budget)
+            passes, steps = (self.guesses() * n for n in problem.workload(self.replays(problem)))
+            problem.footprint.check(problem.inputs.count, passes, steps, self.more_copies(problem))
             record = _Record()
             try:
                 self._restart_all(problem, budget, seed, record)
@@ -111,7 +130,7 @@ class Matching(Attack):
                 record.interrupted = True
                 record.close()
             budget.report(1.0)
-            return self._result(problem, record)
+            return self._result(observation, problem, record)
 
     def _restart_all(self, problem: Problem, budget: Budget, seed: int, record: "_Record") -> None:
         iterations = self.iterations
@@ -120,7 +139,9 @@ class Matching(Attack):
             most = _MOST_SMOOTH_ITERATIONS if problem.is_smooth else _MOST_ITERATIONS
             iterations = min(max(affordable, _FEWEST_ITERATIONS), most)
         for restart in range(self.restarts + _SPARE_RESTARTS):
-            is_late = budget.seconds is not None and budget.elapsed() >= budget.seconds
+            # Preparing and judging a restart take about as long as two of its steps.
+            spent = budget.elapsed() * (1 + 2 / max(record.steps, 1))
+            is_late = budget.seconds is not None and spent >= budget.seconds
             if record.best is not None and (
                 restart >= self.restarts or is_late or record.least <= self.tolerance
             ):
@@ -142,7 +163,9 @@ class Matching(Attack):
                     break
             record.close()
 
-    def _result(self, problem: Problem, record: "_Record") -> Reconstruction:
+    def _result(
+        self, observation: Observation, problem: Problem, record: "_Record"
+    ) -> Reconstruction:
         if record.best is None:
             raise RunError("Every restart ended in NaN. Does the loss overflow on random images?")
         guess, simulation = record.best.guess, record.best.simulation
@@ -152,11 +175,21 @@ class Matching(Attack):
             labels = torch.full((len(pixels),), UNKNOWN_LABEL) if found is None else found
         elif problem.observation.labels is None and labels.is_floating_point():
             labels = labels.argmax(1) if problem.is_classifier else labels
-        reasons = approximations(problem.observation)
+        reasons = list(problem.approximations)
         if simulation.route == "surrogate":
             reasons.append("One gradient stands for all the client's steps.")
         elif simulation.free_errors and not problem.has_one_error_each:
             reasons.append("One error stands for each example in all the gradients that it enters.")
+        shortcuts = left_for_time(observation, problem.observation)
+        reasons += shortcuts
+        ignored = [
+            *unused_tensors(observation, simulation.target, "they cost much and tell little"),
+            *unused_statistics(
+                observation, simulation.statistics.target if simulation.statistics else ()
+            ),
+            *unmodelled_channel(observation, simulation.imitates_channel),
+            *shortcuts,
+        ]
         details = {
             "iterations": record.steps,
             "restarts": [value if math.isfinite(value) else None for value in record.mismatches],
@@ -166,10 +199,21 @@ class Matching(Attack):
             "statistics": simulation.statistics is not None,
             "approximate": bool(reasons),
             "approximations": reasons,
+            "ignored": ignored,
             **record.best.notes,
         }
+        pixels, labels = _filled_up(observation, pixels, labels)
         name = ATTACKS.name_of(self)
         return Reconstruction(pixels.cpu(), labels.cpu(), name, record.least, details=details)
+
+
+def _filled_up(observation: Observation, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Grey for each image that was not attempted, with labels in the same shares as the others."""
+    assert isinstance(observation.inputs, ImageInput)
+    count = observation.inputs.count
+    pixels = torch.cat([pixels, pixels.new_full((count - len(pixels), *pixels.shape[1:]), 0.5)])
+    granted = observation.labels
+    return pixels, labels[torch.arange(count) % len(labels)] if granted is None else granted.clone()
 
 
 @dataclass

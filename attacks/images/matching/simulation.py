@@ -67,6 +67,8 @@ class Simulation:
         self.channel_aware = channel_aware
         self._guesses_errors = free_errors and problem.labels is None
         self._is_sum = seen.clients is not None
+        # Each client of a sum has its own channel, and the surrogate has no clients.
+        self.imitates_channel = channel_aware and (route == "replay" or not self._is_sum)
         # The mean of the points where the steps took their gradients, as a logit.
         self._midway = math.log(max(problem.steps - 1, 0.01) / (problem.steps + 1))
         rate = seen.training.optimizer.learning_rate if seen.training else 1.0
@@ -121,10 +123,10 @@ class Simulation:
 
     def _received(self, guess: Guess) -> Params:
         examples = self._examples(guess)
-        if self.route == "replay" and self._is_sum and self.channel_aware:
+        if self._is_sum and self.imitates_channel:
             return self._replay(examples)
         update = self._unsent(examples, guess)
-        return self._channel(update) if self.channel_aware and not self._is_sum else update
+        return self._channel(update) if self.imitates_channel else update
 
     def _unsent(self, examples: ImageExamples, guess: Guess) -> Params:
         if self.route == "replay":

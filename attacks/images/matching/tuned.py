@@ -12,6 +12,7 @@ from harness.errors import InputError
 
 from ...attack import ATTACKS
 from .descent import Descent
+from .lbfgs import HISTORY_COPIES
 from .priors import default_balance
 from .problem import Problem
 from .pyramid import has_halvings
@@ -55,8 +56,11 @@ class GradientMatching(Matching):
     balance: Annotated[float, Field(ge=0, lt=1)] | None = None
     route: Literal["auto", "replay", "surrogate"] = "auto"
 
-    def cost(self, problem: Problem) -> float:
-        return problem.nominal_seconds(replayed=self._route(problem) != "surrogate")
+    def replays(self, problem: Problem) -> bool:
+        return self._route(problem) == "replay"
+
+    def more_copies(self, problem: Problem) -> int:
+        return HISTORY_COPIES if problem.is_smooth else 0
 
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         route = self._route(problem)
@@ -82,7 +86,9 @@ class GradientMatching(Matching):
         yield descent.state
 
         is_relaxed = route == "replay" and not (is_labelled or problem.has_one_error_each)
-        needs_labels = is_relaxed and problem.labels is not None
+        # Outside cross-entropy, nothing but the labels says how a batch shares its mean error.
+        is_loose = route == "replay" and not problem.is_classifier and problem.inputs.count > 1
+        needs_labels = (is_relaxed or is_loose) and problem.labels is not None
         polishes = problem.is_smooth and route == "replay" and (needs_labels or not is_relaxed)
         end = _POLISH_FROM if polishes else 1.0
         expected = pace.expected_steps(self.cost(problem))
@@ -93,7 +99,7 @@ class GradientMatching(Matching):
         while (share := pace.share / end) < 1:
             if needs_labels and share >= _LABELS_FROM and descent.simulation.free_errors:
                 pixels, errors, _ = descent.guess
-                labels = problem.labels_for(pixels, errors, descent.state.mismatch())
+                labels = problem.labels_for(pixels, errors, mismatch=1.0)  # Never soft ones.
                 assert labels is not None
                 descent = Descent(problem, simulate(free_errors=False), pixels, labels)
                 if expected - pace.steps >= _TRACING_PAYS_AFTER:
@@ -103,11 +109,11 @@ class GradientMatching(Matching):
                 descent.reorder(generator, tries=pace.steps // 3)
             descent.step(step_size, balance, share)
             yield descent.state
-        for _ in descent.polish(balance):
+        for _ in descent.polish(balance, pace.is_late):
             yield descent.state
             if pace.share >= _UNBIASED_FROM:
                 break
-        for _ in descent.polish(0.0):
+        for _ in () if pace.is_late() else descent.polish(0.0, pace.is_late):
             yield descent.state
 
     def _step_size_and_balance(self, problem: Problem) -> tuple[float, float]:

@@ -1,9 +1,9 @@
 """The attacker's own copy of the model, arranged for many cheap double backward passes."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
+
+from harness.models.copying import copy_model
 
 from ...replay import drops_out
 
@@ -20,7 +20,7 @@ def working_copy(model: nn.Module, lean: bool) -> nn.Module:
         lean: Also freeze the norm layers where they hold a negligible share of the weights. Their
             gradients cost several passes over the activations and tell little that is new.
     """
-    model = copy.deepcopy(model)
+    model = copy_model(model)
     for module in filter(drops_out, model.modules()):
         module.training = False
     if lean:
@@ -32,7 +32,7 @@ def accepts_channels_last(model: nn.Module, sample: Tensor) -> bool:
     """Whether `model` has convolutions, which are faster so, and no `view` that forbids it."""
     if not any(isinstance(module, nn.Conv2d) for module in model.modules()):
         return False
-    trial = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    trial = copy_model(model).to(memory_format=torch.channels_last)
     try:
         with torch.no_grad():
             trial(sample.contiguous(memory_format=torch.channels_last))

@@ -1,0 +1,103 @@
+"""Reparametrised layers, constant buffers and mixed modes."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+from victims import gain, gradient_victim, small_cnn, smooth_images
+
+import attacks
+from attacks.images.head import find_head
+from attacks.images.matching.problem import Problem
+from attacks.images.matching.simulation import Simulation, cosine_distance
+from harness import ImageInput, InputError, Observation
+from harness.models.copying import copy_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
+
+
+class Standardised(nn.Linear):
+    def forward(self, values):
+        weight = self.weight - self.weight.mean(1, keepdim=True)
+        return nn.functional.linear(values, weight / weight.norm(dim=1, keepdim=True), self.bias)
+
+
+REPARAMETRISE = {
+    "old weight_norm": nn.utils.weight_norm,
+    "old spectral_norm": nn.utils.spectral_norm,
+    "prune": lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
+    "weight_norm": parametrizations.weight_norm,
+    "spectral_norm": parametrizations.spectral_norm,
+    "a subclass": lambda layer: Standardised(layer.in_features, layer.out_features),
+}
+
+
+def observed(model):
+    image, label = smooth_images(1), torch.tensor([2])
+    nn.functional.cross_entropy(model.eval()(image), label).backward()
+    gradient = {name: weight.grad for name, weight in model.named_parameters()}
+    return Observation.from_gradient(copy_model(model), gradient, ImageInput((3, 8, 8))), image
+
+
+@pytest.mark.parametrize("kind", REPARAMETRISE)
+def test_a_reparametrised_layer_is_matched_and_never_read_as_a_plain_one(kind):
+    first, last = (REPARAMETRISE[kind](nn.Linear(*sizes)) for sizes in ((192, 30), (30, 4)))
+    model = nn.Sequential(nn.Flatten(), first, nn.Tanh(), last)
+    for _ in range(10):  # The spectral norm's estimate settles.
+        model(smooth_images(1))
+    seen, image = observed(model)
+    assert find_head(seen.model, seen.inputs) is None
+    with pytest.raises(InputError, match="computes its weight"):
+        attacks.invert(seen, method="closed-form")
+    found = attacks.invert(seen, method={"name": "matching", "iterations": 100})
+    assert gain(found, image) > 10
+    assert found.labels.tolist() == [2]
+
+
+def test_the_closed_form_solves_a_plain_layer_before_a_reparametrised_head():
+    head = nn.utils.weight_norm(nn.Linear(30, 4))
+    seen, image = observed(nn.Sequential(nn.Flatten(), nn.Linear(192, 30), nn.ReLU(), head))
+    found = attacks.invert(seen)
+    assert (found.method, found.labels.tolist()) == ("closed-form", [2])
+    torch.testing.assert_close(found.inputs, image)
+
+
+class Masked(nn.Module):
+    def __init__(self, persistent):
+        super().__init__()
+        self.embed, self.head = nn.Linear(8, 16), nn.Linear(384, 4)
+        self.register_buffer("mask", torch.full((24, 24), -torch.inf).triu(1), persistent)
+
+    def forward(self, images):
+        rows = self.embed(images.flatten(1, 2))
+        return self.head(((rows @ rows.mT / 4 + self.mask).softmax(2) @ rows + rows).flatten(1))
+
+
+@pytest.mark.parametrize("persistent", [True, False])
+def test_a_constant_infinite_mask_is_no_obstacle(persistent):
+    model = Masked(persistent)
+    seen, images, _ = gradient_victim(model, 1, statistics=dict(model.named_buffers()))
+    found = attacks.invert(seen, method={"name": "matching", "iterations": 100})
+    assert gain(found, images) > 15
+    assert found.details["ignored"] == []
+
+
+@pytest.mark.parametrize("lean", [False, True])
+def test_a_frozen_norm_keeps_its_mode_inside_a_training_model(lean):
+    model = small_cnn(norm=True).insert(3, nn.BatchNorm2d(8)).train()
+    model[1].eval().requires_grad_(False).running_var.fill_(4)
+    seen, images, labels = gradient_victim(model, 2)
+    simulation = Simulation(Problem(seen), "replay", free_errors=False, lean=lean)
+    made = simulation(simulation.start(images, labels))[0]
+    assert cosine_distance(made, simulation.target) < 1e-9
+
+
+def test_the_closed_form_sees_the_mode_of_a_norm_before_its_layer():
+    layers = nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 30), nn.ReLU(), nn.Linear(30, 4)
+    model = nn.Sequential(*layers).train()
+    with pytest.raises(InputError, match="takes the image itself"):
+        attacks.invert(gradient_victim(model, 1)[0], method="closed-form")
+    model[0].eval().running_var.fill_(4)
+    seen, images, _ = gradient_victim(model, 1)
+    found = attacks.invert(seen, method="closed-form")
+    torch.testing.assert_close(found.inputs, images)
