@@ -1,5 +1,7 @@
 """Take the optimizer back out of an update, where it is linear in the gradients."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -24,7 +26,7 @@ def mean_gradient(observation: Observation, name: str, count: int, update: Param
     if not isinstance(twin, optim.SGD):
         return change / (training.optimizer.learning_rate * steps)
     decay = twin.weight_decay
-    decay = decay if isinstance(decay, int | float) else decay[name]
+    decay = float(decay[name] if isinstance(decay, Mapping) else decay)
     shrinkage, gain = 0.0, 0.0
     for own in observation.clients or (count,):
         response = sgd_response(training, steps_on(training, own), decay)

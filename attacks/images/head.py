@@ -48,7 +48,7 @@ class Call:
     def is_plain(self) -> bool:
         """Whether the weight's gradient is `errors^T inputs`: a subclass may rescale or mask it."""
         layer, taken = self.layer, self.input.detach()
-        base = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
+        base: Any = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
         if type(layer).forward is base.forward:
             return True
         weight = layer.weight.requires_grad_()
