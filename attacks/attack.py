@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from harness.core.registry import Component, Registry
 from harness.observation import Observation
-from harness.registry import Component, Registry
 
 UNKNOWN_LABEL = -1
 """Stands for each label that an image attack could not find."""

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from harness.errors import InputError
-from harness.inputs import GraphInput
+from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator, derive_seed
+from harness.modalities.graphs.inputs import GraphInput
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator, derive_seed
 
 from .attack import ATTACKS, UNKNOWN_LABEL, Budget, Reconstruction
 from .graphs.recovery import GraphRecovery

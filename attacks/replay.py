@@ -10,12 +10,12 @@ from torch.nn.modules.dropout import _DropoutNd
 
 import meta
 from harness.channel.payload import from_bytes
-from harness.inputs import ImageInput
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.examples import Examples
+from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
+from harness.models.state import trainable_parameters
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator
-from harness.training.examples import Examples
-from harness.training.local import trainable_parameters
 from harness.training.optimizers import OPTIMIZERS
 from harness.training.rules import DPSGD
 from meta import Params

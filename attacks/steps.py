@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from harness.training.local import LocalTraining
 from harness.training.optimizers import build_twin

@@ -17,10 +17,11 @@ import attacks
 from attacks.images.labels import recover_labels
 from harness import InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
-from harness.data.dataset import DATASETS, ImageData, data_root
+from harness.core.randomness import torch_stream
+from harness.data.dataset import DATASETS, data_root
+from harness.modalities.images.data import ImageData
+from harness.modalities.images.examples import ImageExamples
 from harness.models.architecture import Blueprint
-from harness.randomness import torch_stream
-from harness.training.examples import ImageExamples
 
 MLP = {"name": "mlp", "widths": [400]}
 MOMENTUM = {"learning_rate": 0.01, "sgd_momentum": 0.9, "weight_decay": 5e-4}

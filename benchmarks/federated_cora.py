@@ -16,7 +16,7 @@ from timing import describe_machine, print_table
 import harness
 import scenarios
 from harness.data.dataset import DATASETS, data_root
-from harness.graphs.classifier import GATClassifier
+from harness.modalities.graphs.classifier.classifier import GATClassifier
 
 
 def federated(dataset: dict[str, str], clients: int, seed: int) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from timing import describe_machine, print_table
 
 from attacks import Attack, GraphMatching, GraphRecovery, node_membership, score_graph
 from attacks.attack import Budget
-from harness.randomness import borrowed_torch_generator
+from harness.core.randomness import borrowed_torch_generator
 
 SCORES = {
     "Exact nodes": "exact_nodes",

@@ -12,13 +12,13 @@ from scipy.sparse.csgraph import connected_components
 from torch.nn.functional import cross_entropy, normalize
 
 from harness.channel.channel import Channel
+from harness.core.randomness import borrowed_torch_generator, derive_seed, numpy_stream
 from harness.data.dataset import DATASETS
-from harness.data.graphs.graph import GraphData
-from harness.graphs.gat import GAT
+from harness.modalities.graphs.data import GraphData
+from harness.modalities.graphs.examples import GraphExamples
+from harness.modalities.graphs.gat import GAT
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator, derive_seed, numpy_stream
-from harness.training.examples import IGNORED
-from harness.training.graph_examples import GraphExamples
+from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining
 from harness.training.optimizers import OptimizerConfig
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from harness.data.graphs.graph import GraphData
-from harness.randomness import numpy_stream
-from harness.training.examples import IGNORED
+from harness.core.randomness import numpy_stream
+from harness.modalities.graphs.data import GraphData
+from harness.tasks.task import IGNORED
 
 _NODES = 3000
 _TOPICAL_SHARE = 0.3

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from harness import Channel, ImageInput, LocalTraining, Observation, OptimizerConfig
-from harness.data.folders import class_files
-from harness.data.images import read_images
+from harness.core.randomness import borrowed_torch_generator, torch_stream
+from harness.modalities.images.datasets.files import read_images
+from harness.modalities.images.datasets.folders import class_files
+from harness.modalities.images.examples import ImageExamples
 from harness.models.architecture import MODELS
-from harness.randomness import borrowed_torch_generator, torch_stream
-from harness.training.examples import ImageExamples
 
 INPUTS = ImageInput((3, 32, 32), mean=(0.4914, 0.4822, 0.4465), std=(0.2470, 0.2435, 0.2616))
 TRAINING_IMAGES = 10_000

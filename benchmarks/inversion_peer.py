@@ -11,7 +11,7 @@ import torch
 from inversion_cases import INPUTS, Victim
 from torch import Tensor, nn
 
-from harness.randomness import borrowed_torch_generator
+from harness.core.randomness import borrowed_torch_generator
 
 PRESETS = ("invertinggradients", "modern")
 

@@ -19,9 +19,9 @@ from attacks.attack import Budget
 from attacks.images.matching import GradientMatching
 from attacks.images.scoring import psnr
 from harness import ImageInput
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.images.examples import ImageExamples
 from harness.models.weights import load_weights
-from harness.randomness import borrowed_torch_generator
-from harness.training.examples import ImageExamples
 
 
 def main() -> None:

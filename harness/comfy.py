@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .errors import InputError
+from .core.errors import InputError
 from .training.optimizers import OptimizerConfig, build_optimizer
 
 _LEAST_RATE, _GREATEST_RATE = 1e-10, 1.0

@@ -5,7 +5,7 @@ Names load on first use, so that `metamonkey --help` does not wait for torch.
 
 from typing import TYPE_CHECKING
 
-from harness.lazy import lazy_exports
+from harness.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from .fewshot.config import MamlConfig as MamlConfig

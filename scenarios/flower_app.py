@@ -8,10 +8,10 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from harness.devices import torch_threads
+from harness.core.devices import torch_threads
+from harness.core.errors import InputError
 from harness.engines.grid import GridExchange, client_app
 from harness.engines.ray import RemoteClient
-from harness.errors import InputError
 from harness.federation.client import Client
 from harness.federation.config import FederationConfig
 

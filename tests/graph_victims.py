@@ -8,9 +8,9 @@ from torch import nn
 from torch_geometric.data import Data
 
 from attacks import score_graph
-from harness.inputs import GraphInput
+from harness.modalities.graphs.examples import GraphExamples
+from harness.modalities.graphs.inputs import GraphInput
 from harness.observation import Observation
-from harness.training.graph_examples import GraphExamples
 
 WORDS, CLASSES = 160, 4
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import typer
 
-from harness.registry import Registry
+from harness.core.registry import Registry
 from scenarios.cli import app
 
 ROOT = Path(__file__).parents[1]

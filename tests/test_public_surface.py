@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 from pydantic import BaseModel
 
-from harness.registry import Registry
+from harness.core.registry import Registry
 from scenarios.cli import app
 
 PINNED = Path(__file__).with_name("fixtures") / "public-surface.txt"

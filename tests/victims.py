@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, interpolate
 
 from harness import ImageInput, Observation
-from harness.training.examples import ImageExamples
+from harness.modalities.images.examples import ImageExamples
 
 
 def small_cnn(activation=nn.ReLU, channels=3, norm=False):

@@ -7,9 +7,9 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from harness.errors import InputError
+from harness.core.errors import InputError
+from harness.core.randomness import torch_stream
 from harness.observation import Observation
-from harness.randomness import torch_stream
 from meta import Params
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction

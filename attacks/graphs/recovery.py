@@ -8,10 +8,10 @@ import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 
-from harness.errors import InputError
+from harness.core.errors import InputError
+from harness.core.randomness import torch_stream
 from harness.observation import Observation
-from harness.randomness import torch_stream
-from harness.training.examples import IGNORED
+from harness.tasks.task import IGNORED
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors

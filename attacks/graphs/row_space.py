@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 from harness.observation import Observation
 
 from .client.evidence import Evidence, read_evidence

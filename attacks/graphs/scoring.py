@@ -11,8 +11,8 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from harness.errors import InputError
-from harness.training.examples import IGNORED
+from harness.core.errors import InputError
+from harness.tasks.task import IGNORED
 
 from ..attack import Reconstruction
 

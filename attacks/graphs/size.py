@@ -1,6 +1,6 @@
 """Refuse a graph that is too large to attack, before anything of its size is allocated."""
 
-from harness.memory import check_memory
+from harness.core.memory import check_memory
 from harness.observation import Observation
 
 from ..steps import check_steps, step_count

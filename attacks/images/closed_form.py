@@ -10,11 +10,11 @@ from pydantic import PositiveInt
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator, derive_seed
+from harness.modalities.images.examples import ImageExamples
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator, derive_seed
-from harness.training.examples import ImageExamples
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 from meta.params import LossFunction
 
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
 

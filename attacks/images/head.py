@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
-from harness.randomness import borrowed_torch_generator
 
 
 @dataclass(frozen=True)

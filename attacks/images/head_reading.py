@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from harness.inputs import ImageInput
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator
 
 from ..steps import is_linear
 from .gradients import mean_gradient

@@ -15,13 +15,14 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from harness.channel.payload import fingerprint
-from harness.errors import InputError, MissingExtraError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError, MissingExtraError
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.images.examples import ImageExamples
+from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
+from harness.models.state import trainable_parameters
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator
-from harness.training.examples import ImageExamples
-from harness.training.local import LocalTraining, trainable_parameters
+from harness.training.local import LocalTraining
 from harness.training.optimizers import OptimizerConfig
 from harness.training.rules import DPSGD
 from meta import Params

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
-from harness.errors import InputError, import_extra
-from harness.randomness import borrowed_torch_generator
+from harness.core.errors import InputError, import_extra
+from harness.core.randomness import borrowed_torch_generator
 
 _LEAST_SIDE = 64
 """The size of the patches that LPIPS was fitted on. AlexNet cannot take much less."""

@@ -10,8 +10,8 @@ from scipy.optimize import linear_sum_assignment
 from skimage.metrics import structural_similarity
 from torch import Tensor
 
-from harness.errors import InputError
-from harness.memory import check_memory
+from harness.core.errors import InputError
+from harness.core.memory import check_memory
 
 from ..attack import UNKNOWN_LABEL, Reconstruction
 from .perceptual import perceptual_distance

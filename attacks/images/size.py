@@ -6,9 +6,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
-from harness.memory import check_memory
+from harness.core.errors import InputError
+from harness.core.memory import check_memory
+from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from meta import Params
 
-from ..registry import Component, Registry
+from ..core.registry import Component, Registry
+from ..core.trees import pack, unpack
 from ..training.local import LocalTraining
-from ..trees import pack, unpack
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,9 +12,9 @@ from meta import Params
 from ..aggregation.aggregator import Aggregator
 from ..aggregation.mean import Mean
 from ..channel.messages import Broadcast
-from ..distortion import Stage
-from ..registry import Registry, SettingError
-from ..training.examples import Examples
+from ..core.registry import Registry, SettingError
+from ..modalities.examples import Examples
+from ..privacy.distortion import Stage
 from ..training.local import Correction, LocalTraining
 
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from meta import Params
 
-from ..distortion import Distortion
+from ..core.randomness import torch_stream
+from ..core.registry import Component
 from ..models.state import check_real
-from ..randomness import torch_stream
-from ..registry import Component
+from ..privacy.distortion import Distortion
 from .compressor import COMPRESSORS, Compressor, StandIn
 from .compressors.dense import Dense
 from .defences import DEFENCES, Defence

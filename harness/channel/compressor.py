@@ -11,11 +11,11 @@ from torch import Tensor
 
 from meta import Params
 
-from ..devices import usable_device
-from ..distortion import Stage
-from ..errors import InputError
-from ..randomness import secret_stream
-from ..registry import Registry
+from ..core.devices import usable_device
+from ..core.errors import InputError
+from ..core.randomness import secret_stream
+from ..core.registry import Registry
+from ..privacy.distortion import Stage
 from .parts import (
     COMPRESSIBLE,
     SEPARATOR,

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from meta import Params
 from meta.params import Batch, LossFunction
 
-from ..distortion import Distortion, Stage
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.registry import Registry
+from ..privacy.distortion import Distortion, Stage
 from ..privacy.events import Clipping, GaussianNoising
 from ..privacy.mechanisms import clipped, noised
-from ..registry import Registry
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ import torch
 
 from meta import Params
 
+from ..core.storage import under_prefix, with_prefix
 from ..models.state import same_values
-from ..storage import under_prefix, with_prefix
 from .channel import Channel
 from .compressors.dense import Dense
 from .payload import PayloadError, fingerprint, from_bytes, to_bytes

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from meta import Params
 
-from ..errors import InputError
-from ..storage import (
+from ..core.errors import InputError
+from ..core.storage import (
     CHECKSUM_FIELD,
     HEADER_KEY,
     checksum_matches,

@@ -1,5 +1,1 @@
-"""Datasets, and their partitions among clients."""
-
-from . import bundled, cifar, folders, graphs, mnist, npz, objects, omniglot
-
-__all__ = ["bundled", "cifar", "folders", "graphs", "mnist", "npz", "objects", "omniglot"]
+"""What a dataset and a partition are, and file readers that any kind of data can use."""

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
-from ..errors import InputError, suggest
-from ..user_files import blamed_on
-from .images import MAX_SET_BYTES
+from ..core.errors import InputError, suggest
+from ..core.user_files import blamed_on
+from ..modalities.images.datasets.files import MAX_SET_BYTES
 
 
 def array_key(name: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from http.client import HTTPException
 from pathlib import Path
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 def download_or_explain(

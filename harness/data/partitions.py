@@ -5,9 +5,9 @@ from abc import abstractmethod
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from ..errors import InputError
-from ..registry import Component, Registry
-from ..training.examples import IGNORED
+from ..core.errors import InputError
+from ..core.registry import Component, Registry
+from ..tasks.task import IGNORED
 from .dataset import LoadedData
 
 
@@ -19,7 +19,9 @@ class Partition(Component):
         """The row numbers of each client."""
 
 
-PARTITIONS: Registry[Partition] = Registry("partition", Partition)
+PARTITIONS: Registry[Partition] = Registry(
+    "partition", Partition, built_in="harness.modalities.built_in_datasets"
+)
 
 
 @PARTITIONS.register("iid")

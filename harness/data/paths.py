@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 def check_spelling(name: str | Path) -> None:

@@ -17,9 +17,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..errors import InputError
-from ..memory import check_memory
-from ..user_files import read_text
+from ..core.errors import InputError
+from ..core.memory import check_memory
+from ..core.user_files import read_text
 from .number_text import LARGEST, number, shows_decimal_comma, why_no_number
 
 _SEPARATORS = "\t;,| "

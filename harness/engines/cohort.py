@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import ClassVar
 
+from ..core.registry import Component, Registry
 from ..federation.calls import Answer, Call, Exchange
 from ..federation.client import Client
 from ..federation.config import FederationConfig
 from ..federation.federation import Federation
-from ..registry import Component, Registry
 
 
 class Cohort(Component):

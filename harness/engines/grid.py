@@ -11,7 +11,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid
 
 from ..channel.messages import Broadcast
-from ..errors import RunError
+from ..core.errors import RunError
 from ..federation.calls import Answer, Call
 from ..federation.client import Client
 from ..flower.internals import CLIENT_RAISED

@@ -15,12 +15,12 @@ import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from ..errors import InputError, RunError, import_extra
+from ..core.errors import InputError, RunError, import_extra
+from ..core.plugins import load_files
 from ..federation.calls import Exchange
 from ..federation.client import Client
 from ..federation.config import FederationConfig
 from ..federation.federation import Federation
-from ..plugins import load_files
 from .cohort import COHORTS, Cohort
 from .grid import GridExchange, client_app
 

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..devices import torch_threads
-from ..errors import InputError
+from ..core.devices import torch_threads
+from ..core.errors import InputError
+from ..core.registry import SettingError
 from ..federation.config import FederationConfig
 from ..federation.server import Server
-from ..registry import SettingError
 from . import ray as ray
 from .cohort import COHORTS as COHORTS
 from .cohort import Cohort

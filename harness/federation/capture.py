@@ -5,9 +5,9 @@ from typing import Any
 
 from meta import Params
 
+from ..core.storage import with_prefix
 from ..observation import Observation
 from ..observation.received import Received
-from ..storage import with_prefix
 from .federation import Federation
 
 

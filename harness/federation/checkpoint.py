@@ -11,8 +11,8 @@ import torch
 from meta import Params
 
 from ..channel.payload import PayloadError, from_bytes
-from ..errors import InputError
-from ..storage import START_AGAIN, damaged, load_tensors, save_tensors, write_files
+from ..core.errors import InputError
+from ..core.storage import START_AGAIN, damaged, load_tensors, save_tensors, write_files
 
 _LEDGER = "client_files"
 

@@ -9,18 +9,18 @@ import torch
 from meta import Params
 
 from ..algorithms.algorithm import ClientContext, ClientResult
-from ..channel.compressor import check_shapes
 from ..channel.messages import Broadcast, encode, joined
+from ..channel.parts import check_shapes
 from ..channel.payload import from_bytes, to_bytes
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.randomness import borrowed_torch_generator, derive_seed, torch_stream
+from ..core.storage import under_prefix, with_prefix
+from ..core.trees import pack, unpack
+from ..modalities.examples import Examples
 from ..models.state import load_tensors_into, named_tensors, same_values
-from ..randomness import borrowed_torch_generator, derive_seed, torch_stream
-from ..storage import under_prefix, with_prefix
 from ..tasks.evaluation import evaluate
-from ..training.examples import Examples
 from ..training.local import Correction, LocalTraining
 from ..training.optimizers import build_optimizer
-from ..trees import pack, unpack
 from .calls import Answer, Call
 from .federation import Federation
 from .reuse import Attributes

@@ -17,11 +17,11 @@ from ..aggregation.aggregator import AGGREGATORS, Aggregator
 from ..algorithms.algorithm import ClientAlgorithm
 from ..algorithms.fedavg import FedAvg
 from ..channel.channel import Channel
+from ..core.plugins import defining_files, load_files
+from ..core.registry import Component, SettingError
 from ..data.dataset import DATASETS, Dataset
 from ..data.partitions import IID, PARTITIONS, Partition
 from ..models.architecture import MODELS, Architecture
-from ..plugins import defining_files, load_files
-from ..registry import Component, SettingError
 from ..tasks.classification import Classification
 from ..tasks.task import TASKS, Task
 from ..training.local import LocalTraining

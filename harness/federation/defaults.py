@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import InputError
+from ..core.settings import laid_over
 from ..data.dataset import DATASETS, Dataset, data_root
-from ..errors import InputError
-from ..settings import laid_over
 
 
 def with_dataset_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:

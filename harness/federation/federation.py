@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from ..aggregation.aggregator import ServerState
 from ..channel.messages import for_the_wire
+from ..core.devices import usable_device
+from ..core.errors import suggest
+from ..core.randomness import numpy_stream, torch_stream
+from ..core.registry import SettingError
 from ..data.dataset import LoadedData, data_root
-from ..devices import usable_device
-from ..errors import suggest
+from ..modalities.examples import Examples
 from ..models.architecture import Blueprint
 from ..models.state import check_real, for_training, named_tensors
-from ..randomness import numpy_stream, torch_stream
-from ..registry import SettingError
 from ..tasks.task import is_labelled
-from ..training.examples import Examples
 from ..training.local import LocalTraining
 from .config import FederationConfig
 from .trial import check_model, fewest_examples, roles_in, with_whole_batches

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import RunError
+from ..core.errors import RunError
+from ..core.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from ..models.state import tracking_norms
-from ..randomness import borrowed_torch_generator, derive_seed, torch_stream
 from ..tasks.evaluation import evaluate
 from .calls import Answer
 from .federation import Federation

@@ -12,12 +12,12 @@ from meta import Params
 
 from ..aggregation.aggregator import Reply
 from ..channel.messages import Broadcast, MeanStatistics, cast_like, decode, for_the_wire
-from ..errors import InputError, RunError
+from ..core.errors import InputError, RunError
+from ..core.randomness import borrowed_global_generators, derive_seed
+from ..core.storage import under_prefix, with_prefix
 from ..models.state import load_tensors_into, named_tensors
 from ..observation import Observation
 from ..observation.received import Received
-from ..randomness import borrowed_global_generators, derive_seed
-from ..storage import under_prefix, with_prefix
 from .calls import Answer, Call, Exchange
 from .capture import observe
 from .checkpoint import Checkpoint

@@ -6,8 +6,8 @@ from ..aggregation.aggregator import AGGREGATORS as AGGREGATORS
 from ..aggregation.aggregator import Aggregator
 from ..algorithms.algorithm import ALGORITHMS as ALGORITHMS
 from ..algorithms.algorithm import ClientAlgorithm
+from ..core.registry import Registry
 from ..flower.strategies import from_object
-from ..registry import Registry
 
 Strategy = ClientAlgorithm | Aggregator
 STRATEGIES: Registry[Any] = Registry(

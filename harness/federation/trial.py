@@ -5,13 +5,13 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.randomness import borrowed_torch_generator
+from ..core.registry import SettingError
+from ..modalities.examples import Examples
 from ..models.copying import copy_model
 from ..models.state import Roles, find_roles, in_eval_mode
-from ..randomness import borrowed_torch_generator
-from ..registry import SettingError
 from ..tasks.task import TASKS, Task, is_labelled
-from ..training.examples import Examples
 from ..training.local import LocalTraining
 
 _MOST_REHEARSED_STEPS = 16

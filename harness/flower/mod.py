@@ -10,9 +10,9 @@ from ..channel.channel import Channel
 from ..channel.defences import DEFENCES, TRAINING_STAGES
 from ..channel.messages import Broadcast, encode
 from ..channel.payload import from_bytes, to_bytes
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.randomness import derive_seed, secret_seed
 from ..models.state import check_real
-from ..randomness import derive_seed, secret_seed
 from .records import bytes_record, only_arrays, record_bytes, to_tensors
 
 SENDER = "metamonkey.sender"

@@ -10,7 +10,7 @@ from torch import Tensor
 from meta import Params
 
 from ..channel.messages import for_the_wire
-from ..errors import InputError
+from ..core.errors import InputError
 
 _BYTES = "metamonkey.safetensors"
 

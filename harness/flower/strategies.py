@@ -18,9 +18,9 @@ from meta import Params
 from ..aggregation.aggregator import AGGREGATORS, Aggregator, Reply, ServerState
 from ..algorithms.algorithm import imposed
 from ..channel.messages import cast_like
-from ..errors import RunError
-from ..memory import check_memory
-from ..registry import SettingError
+from ..core.errors import RunError
+from ..core.memory import check_memory
+from ..core.registry import SettingError
 from ..training.local import LocalTraining
 from .internals import SERVER_NODE, server_identity
 from .records import final_weights, only_arrays, to_record, to_tensors

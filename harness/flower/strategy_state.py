@@ -7,7 +7,7 @@ from flwr.serverapp.strategy import Strategy
 
 from meta import Params
 
-from ..trees import pack, unpack
+from ..core.trees import pack, unpack
 from .records import to_record, to_tensors
 
 

@@ -13,7 +13,7 @@ from meta import Params
 from ..channel.channel import Channel
 from ..channel.messages import Broadcast, MeanStatistics, cast_like, decode
 from ..channel.payload import PayloadError
-from ..errors import InputError
+from ..core.errors import InputError
 from ..observation.received import Received
 from .internals import as_failure
 from .mod import SENDER, defences_text, read_broadcast, set_server_round

@@ -1,5 +1,1 @@
-"""The built-in models."""
-
-from . import convolutional, custom, graph, lenet, perceptron, resnet, vision
-
-__all__ = ["convolutional", "custom", "graph", "lenet", "perceptron", "resnet", "vision"]
+"""What a model is, the user's own, and what every kind of data needs of one."""

@@ -8,11 +8,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PositiveInt
 from torch import nn
 
-from ..errors import InputError
-from ..inputs import INPUTS, ImageInput, Inputs
-from ..memory import check_memory
-from ..randomness import borrowed_torch_generator, derive_seed
-from ..registry import Component, Registry
+from ..core.memory import check_memory
+from ..core.randomness import borrowed_torch_generator, derive_seed
+from ..core.registry import Component, Registry
+from ..modalities.inputs import INPUTS, Inputs
 from .sizes import build_within_memory, size_settings
 
 # A small convolutional network makes some 64 activations of each, in float32.
@@ -20,7 +19,7 @@ _BYTES_PER_INPUT_NUMBER = 64 * 4
 
 
 class Architecture(Component):
-    """Builds a classifier for given inputs and classes."""
+    """Builds a model for given inputs, with `classes` outputs."""
 
     runs_user_code: ClassVar[bool] = False
     """If so, opening a stored file never builds it: the caller passes the model."""
@@ -38,25 +37,15 @@ class Architecture(Component):
         return []
 
 
-class ImageArchitecture(Architecture):
-    """An architecture for images."""
-
-    @abstractmethod
-    def build_for(self, shape: tuple[int, int, int], classes: int) -> nn.Module: ...
-
-    def build(self, inputs: Inputs, classes: int) -> nn.Module:
-        if not isinstance(inputs, ImageInput):
-            raise InputError(f"The model {MODELS.name_of(self)!r} takes images, and these are not.")
-        return self.build_for(inputs.shape, classes)
-
-
 def _recognise(value: Any) -> Architecture | None:
     # torchvision comes last: it is slow to import, and refuses every name that it lacks.
     names = sorted(MODELS, key=lambda name: name == "torchvision")
     return next(filter(None, (MODELS[name].recognise(value) for name in names)), None)
 
 
-MODELS: Registry[Architecture] = Registry("model", Architecture, _recognise)
+MODELS: Registry[Architecture] = Registry(
+    "model", Architecture, _recognise, built_in="harness.modalities.built_in_models"
+)
 
 
 class Blueprint(Component):

@@ -12,10 +12,10 @@ from pydantic import field_serializer, field_validator
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from ..errors import InputError, suggest
-from ..inputs import ImageInput, Inputs
-from ..plugins import explain_failure, load_file, with_imported_siblings
-from ..randomness import borrowed_global_generators
+from ..core.errors import InputError, suggest
+from ..core.plugins import explain_failure, load_file, with_imported_siblings
+from ..core.randomness import borrowed_global_generators
+from ..modalities.inputs import Inputs
 from .architecture import MODELS, Architecture
 from .copying import copy_model
 
@@ -134,10 +134,7 @@ def _keywords(
 ) -> dict[str, Any]:
     """Those of the offered keywords that `factory` names."""
     offered: dict[str, Any] = {"classes": classes, "num_classes": classes, "inputs": inputs}
-    if isinstance(inputs, ImageInput):
-        offered |= {"shape": inputs.shape, "in_channels": inputs.shape[0]}
-    elif hasattr(inputs, "num_features"):
-        offered |= dict.fromkeys(("num_features", "in_channels"), inputs.num_features)
+    offered |= inputs.factory_keywords()
     bound = factory.keywords if isinstance(factory, partial) else {}
     keywords = {}
     for name, parameter in inspect.signature(factory).parameters.items():

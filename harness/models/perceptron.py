@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import PositiveInt, field_validator
 from torch import nn
 
-from .architecture import MODELS, ImageArchitecture
+from ..modalities.images.models.architecture import ImageArchitecture
+from .architecture import MODELS
 
 
 @MODELS.register("mlp")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..memory import check_memory
+from ..core.memory import check_memory
 
 TRAINING_COPIES = 4
 """Of each weight: itself, its gradient and an optimizer's two moments."""

@@ -10,7 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase
 
 from meta import Params
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .copying import copy_model
 
 

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from meta import Params
 
-from ..errors import InputError, suggest
+from ..core.errors import InputError, suggest
 
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 

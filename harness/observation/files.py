@@ -12,12 +12,12 @@ from meta.params import LossFunction
 
 from ..algorithms.algorithm import ALGORITHMS
 from ..channel.channel import Channel
-from ..channel.compressor import check_shapes
-from ..errors import InputError
-from ..inputs import INPUTS
+from ..channel.parts import check_shapes
+from ..core.errors import InputError
+from ..core.storage import load_tensors, save_tensors, under_prefix, with_prefix
+from ..modalities.inputs import INPUTS
 from ..models.architecture import MODELS, Blueprint
 from ..models.copying import copy_model
-from ..storage import load_tensors, save_tensors, under_prefix, with_prefix
 from ..tasks.task import TASKS, Task
 from ..training.local import LocalTraining
 from .message import ObservedMessage

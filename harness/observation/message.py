@@ -11,15 +11,15 @@ from meta.params import LossFunction
 
 from ..algorithms.algorithm import ClientAlgorithm, ClientContext
 from ..channel.channel import Channel
-from ..channel.compressor import check_shapes
 from ..channel.messages import Broadcast, joined, parted
+from ..channel.parts import check_shapes
 from ..channel.payload import fingerprint
-from ..errors import InputError
-from ..inputs import Inputs
+from ..core.errors import InputError
+from ..core.randomness import torch_stream
+from ..modalities.examples import Examples
+from ..modalities.inputs import Inputs
 from ..models.architecture import Blueprint
 from ..models.state import trainable_parameters
-from ..randomness import torch_stream
-from ..training.examples import Examples
 from ..training.local import Correction, LocalTraining, one_gradient
 
 

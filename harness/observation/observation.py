@@ -13,10 +13,10 @@ from meta import Params
 from meta.params import LossFunction
 
 from ..channel.channel import Channel
-from ..channel.compressor import check_shapes
+from ..channel.parts import check_shapes
 from ..channel.payload import fingerprint
-from ..errors import InputError, suggest
-from ..inputs import Inputs
+from ..core.errors import InputError, suggest
+from ..modalities.inputs import Inputs
 from ..models.copying import copy_model
 from ..models.state import tracking_norms, trainable_parameters
 from ..training.local import LocalTraining

@@ -9,8 +9,8 @@ from meta import Params
 
 from ..channel.channel import Channel
 from ..channel.messages import Broadcast
-from ..errors import InputError
-from ..inputs import Inputs
+from ..core.errors import InputError
+from ..modalities.inputs import Inputs
 from ..models.copying import copy_model
 from ..models.state import load_tensors_into, trainable_parameters
 from ..training.local import LocalTraining

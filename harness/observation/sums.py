@@ -11,7 +11,7 @@ from meta import Params
 
 from ..channel.channel import Channel
 from ..channel.payload import fingerprint
-from ..errors import InputError
+from ..core.errors import InputError
 from ..models.copying import copy_model
 from ..models.state import tracking_norms, trainable_parameters
 from .message import ObservedMessage

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..distortion import Stage
+from .distortion import Stage
 from .events import Clipping, GaussianNoising, PrivacyEvent, SampledGaussianSteps
 
 _ORDERS = (1.01, 1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, *range(3, 33), 48, 64, 128, 256, 512)

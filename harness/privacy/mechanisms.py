@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meta import Params
 
-from ..errors import InputError
+from ..core.errors import InputError
 
 
 def clipped(tensors: Params, norm: float) -> Params:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .task import TASKS, Task, check_class_numbers, labelled_mean, shaped_like
 
 

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from meta.params import LossFunction
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .task import TASKS, Task, check_class_numbers
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ..modalities.examples import Examples
 from ..models.state import in_eval_mode
-from ..training.examples import Examples
 from .task import Task, is_labelled
 
 

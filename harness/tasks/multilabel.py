@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .task import TASKS, Task, shaped_like
 
 

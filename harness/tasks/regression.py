@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import PositiveFloat, field_validator
 from torch import Tensor
 
-from ..errors import InputError
+from ..core.errors import InputError
 from .task import TASKS, Task, is_labelled, labelled_mean, shaped_like
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from meta.params import LossFunction
 
-from ..errors import InputError
-from ..registry import Component, Registry
+from ..core.errors import InputError
+from ..core.registry import Component, Registry
 
 IGNORED = -100
 """The class number of a row that has no label."""

@@ -11,9 +11,9 @@ from meta import Params
 from meta.params import Batch, LossFunction
 
 from ..channel.defences import TRAINING_STAGES, Defence, Step
-from ..inputs import Inputs
-from ..randomness import torch_stream
-from .examples import Examples, Index
+from ..core.randomness import torch_stream
+from ..modalities.examples import Examples, Index
+from ..modalities.inputs import Inputs
 from .rules import StepGradient
 
 

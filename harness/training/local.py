@@ -13,12 +13,12 @@ from meta import Params
 from meta.params import Batch, LossFunction
 
 from ..channel.defences import Defence
+from ..core.randomness import secret_stream
+from ..core.registry import Component, SettingError
+from ..modalities.examples import Examples
 from ..models.state import check_real
 from ..models.state import trainable_parameters as trainable_parameters
-from ..randomness import secret_stream
-from ..registry import Component, SettingError
 from .defended import defended
-from .examples import Examples
 from .optimizers import OptimizerConfig, build_optimizer, build_twin
 from .rules import RULES, Plain, Rule, StepGradient
 

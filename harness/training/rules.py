@@ -13,12 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 import meta
 from meta import Params
 
-from ..distortion import Distortion, Stage
-from ..errors import InputError
+from ..core.errors import InputError
+from ..core.registry import Registry
+from ..modalities.examples import Examples
+from ..privacy.distortion import Distortion, Stage
 from ..privacy.events import SampledGaussianSteps
 from ..privacy.mechanisms import clipped, noised
-from ..registry import Registry
-from .examples import Examples
 
 StepGradient = Callable[[Params, Examples], Params]
 

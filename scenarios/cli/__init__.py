@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from harness.errors import InputError, MissingExtraError, RunError
+from harness.core.errors import InputError, MissingExtraError, RunError
 
 from .components import components
 from .demo import demo

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument
 
-from harness.errors import InputError, suggest
+from harness.core.errors import InputError, suggest
 
 from . import options
 
@@ -18,10 +18,10 @@ def components(
     """Show every component, with its settings and their defaults."""
     import harness
     from attacks import ATTACKS
+    from harness.core.plugins import load_files
+    from harness.core.settings import plain_name
     from harness.data.partitions import PARTITIONS
     from harness.federation.strategies import STRATEGIES
-    from harness.plugins import load_files
-    from harness.registry import plain_name
     from harness.training.optimizers import OPTIMIZERS
     from harness.training.rules import RULES
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 from . import options
 from .output import print_report_path, print_table
@@ -89,7 +89,7 @@ def invert(
     settings = gather(source if is_config else None, flags, overrides)
 
     import scenarios
-    from harness.plugins import load_files
+    from harness.core.plugins import load_files
 
     from ..reports.tables import attack_table
     from ..runs.audit import AuditSettings

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
-from harness.settings import laid_over
+from harness.core.errors import InputError
+from harness.core.settings import laid_over
 
 from ..runs.toml import Settings, read_config
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from harness.errors import RunError
+from harness.core.errors import RunError
 
 from ..reports.tables import Table
 from . import options

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 import meta
-from harness.registry import Component, Registry
+from harness.core.registry import Component, Registry
 
 
 class Algorithm(Component):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from harness.randomness import borrowed_torch_generator, derive_seed
+from harness.core.randomness import borrowed_torch_generator, derive_seed
 from meta import Params
 
 from .experiment import Experiment

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from harness.errors import InputError
-from harness.registry import Component, Registry, SettingError
-from harness.settings import laid_over
+from harness.core.errors import InputError
+from harness.core.registry import Component, Registry, SettingError
+from harness.core.settings import laid_over
 
 from .algorithms import ALGORITHMS, MAML, Algorithm
 from .networks import MLP, NETWORKS, Network

@@ -7,11 +7,11 @@ import torch
 from scipy.special import stdtrit
 from torch import Tensor, nn
 
+from harness.core.devices import usable_device
+from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from harness.data.dataset import data_root
-from harness.devices import usable_device
-from harness.errors import InputError
 from harness.models.sizes import build_within_memory, size_settings
-from harness.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from meta import MetaLearner
 
 from .config import MamlConfig

@@ -8,8 +8,8 @@ from typing import ClassVar
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.registry import Component, Registry
+from harness.core.errors import InputError
+from harness.core.registry import Component, Registry
 
 
 class Network(Component):

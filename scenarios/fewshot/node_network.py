@@ -21,7 +21,7 @@ class NodeGAT(Network):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.4
 
     def build(self, input_shape: tuple[int, ...], outputs: int) -> "AtNodes":
-        from harness.graphs.gat import GAT  # PyG is slow to import.
+        from harness.modalities.graphs.gat import GAT  # PyG is slow to import.
 
         gat = GAT(input_shape[0], outputs, **dict(self))
         nn.init.zeros_(gat.conv2.lin.weight)

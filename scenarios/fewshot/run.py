@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.storage import (
+from harness.core.storage import (
     FORMAT_VERSION,
     START_AGAIN,
     damaged,

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from harness.memory import check_memory
-from harness.randomness import borrowed_torch_generator
+from harness.core.memory import check_memory
+from harness.core.randomness import borrowed_torch_generator
 from meta import functional_forward
 from meta.algorithms.learner import tasks_per_chunk
 

@@ -10,12 +10,12 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor
 
+from harness.core.errors import InputError
+from harness.core.registry import Component, Registry
+from harness.core.settings import laid_over
 from harness.data.dataset import data_root
-from harness.data.graphs.source import GraphDataset
-from harness.errors import InputError
 from harness.federation.defaults import find_dataset
-from harness.registry import Component, Registry
-from harness.settings import laid_over
+from harness.modalities.graphs.datasets.source import GraphDataset
 from meta import MetaLearner
 
 Split = Literal["train", "validation", "test"]

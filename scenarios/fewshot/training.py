@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from harness.errors import RunError
-from harness.randomness import borrowed_torch_generator, derive_seed
-from harness.storage import (
+from harness.core.errors import RunError
+from harness.core.randomness import borrowed_torch_generator, derive_seed
+from harness.core.storage import (
     START_AGAIN,
     damaged,
     load_tensors,
@@ -17,7 +17,7 @@ from harness.storage import (
     under_prefix,
     with_prefix,
 )
-from harness.trees import pack, unpack
+from harness.core.trees import pack, unpack
 from meta import Params
 
 from .experiment import Experiment

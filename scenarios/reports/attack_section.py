@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from harness.storage import check_format, load_tensors, read_json
+from harness.core.storage import check_format, load_tensors, read_json
 
 from ..runs.captures import load_truth
 from ..runs.folder import RunFolder

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from harness.storage import read_json
+from harness.core.storage import read_json
 
 from ..runs.folder import RunFolder
 from .figures import COLOURS, data_uri, line_chart, new_axes

@@ -7,7 +7,7 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from harness.storage import write_atomically
+from harness.core.storage import write_atomically
 
 from ..runs.folder import RunFolder
 from . import formats

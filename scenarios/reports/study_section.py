@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
-from harness.errors import InputError
-from harness.storage import check_format, read_json, write_atomically
+from harness.core.errors import InputError
+from harness.core.storage import check_format, read_json, write_atomically
 
 from ..runs.folder import RunFolder
 from ..studies.verdicts import INCONCLUSIVE, LEAKS, RESISTED, why_inconclusive

@@ -5,7 +5,7 @@ from typing import Any
 from attacks.replay import approximations
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
-from harness.inputs import ImageInput
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from harness.training.rules import RULES
 

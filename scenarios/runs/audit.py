@@ -18,12 +18,11 @@ from attacks.ignored import unmodelled_channel
 from attacks.images.perceptual import perceptual_metric
 from harness.channel.channel import Channel
 from harness.channel.payload import fingerprint
-from harness.devices import usable_device
-from harness.errors import InputError
-from harness.observation import Observation
-from harness.plugins import defining_files
-from harness.registry import Component
-from harness.storage import (
+from harness.core.devices import usable_device
+from harness.core.errors import InputError
+from harness.core.plugins import defining_files
+from harness.core.registry import Component
+from harness.core.storage import (
     FORMAT_VERSION,
     check_format,
     load_tensors,
@@ -32,7 +31,8 @@ from harness.storage import (
     write_atomically,
     write_json,
 )
-from harness.training.local import trainable_parameters
+from harness.models.state import trainable_parameters
+from harness.observation import Observation
 from meta import Params
 from meta.params import LossFunction
 

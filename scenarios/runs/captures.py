@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.errors import InputError
-from harness.inputs import INPUTS
+from harness.core.errors import InputError
+from harness.core.storage import load_tensors, save_tensors, under_prefix
+from harness.modalities.inputs import INPUTS
 from harness.models.architecture import MODELS
 from harness.observation import Observation
-from harness.storage import load_tensors, save_tensors, under_prefix
 from meta import Params
 
 from .folder import RunFolder

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from harness.core.registry import SettingError
+from harness.core.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
 from harness.data.dataset import data_root
 from harness.engines.simulation import cohort_of, simulate
 from harness.federation.checkpoint import Checkpoint
@@ -17,8 +19,6 @@ from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
 from harness.federation.server import Server
 from harness.observation import Observation
-from harness.registry import SettingError
-from harness.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
 from harness.tasks.task import TASKS
 from meta import Params
 

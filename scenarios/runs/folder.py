@@ -8,9 +8,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from harness.errors import InputError
-from harness.federation.checkpoint import read_server_state
-from harness.storage import (
+from harness.core.errors import InputError
+from harness.core.storage import (
     FORMAT_VERSION,
     PARTIAL_SUFFIX,
     START_AGAIN,
@@ -20,6 +19,7 @@ from harness.storage import (
     write_atomically,
     write_json,
 )
+from harness.federation.checkpoint import read_server_state
 
 from .ownership import looks_like_a_run, looks_like_a_study, remove_partial_files, remove_run
 from .rounds import ROUNDS, as_lines, check_recorded, read_rounds

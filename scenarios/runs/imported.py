@@ -8,15 +8,15 @@ from typing import Annotated, Any, Literal
 import torch
 from pydantic import Field, PositiveInt
 
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.core.registry import Component
+from harness.core.storage import write_atomically
+from harness.modalities.images.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture
 from harness.models.copying import copy_model
 from harness.models.state import same_values, tracking_norms
 from harness.models.weights import load_weights
 from harness.observation import Observation
-from harness.registry import Component
-from harness.storage import write_atomically
 from harness.training.local import LocalTraining
 
 from .audit import check_has_channel

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from harness.data.dataset import MAX_POOL_IMAGES, SPLIT_NAMES
-from harness.data.folders import class_files, subfolders
-from harness.data.images import image_files, is_image, plain_text, read_images
+from harness.core.errors import InputError, suggest
+from harness.data.dataset import SPLIT_NAMES
 from harness.data.paths import check_spelling
-from harness.errors import InputError, suggest
+from harness.modalities.images.data import MAX_POOL_IMAGES
+from harness.modalities.images.datasets.files import image_files, is_image, plain_text, read_images
+from harness.modalities.images.datasets.folders import class_files, subfolders
 
 
 @dataclass(frozen=True, eq=False)

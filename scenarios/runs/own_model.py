@@ -7,12 +7,13 @@ import torch
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.inputs import ImageInput, Inputs
+from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator
+from harness.modalities.images.inputs import ImageInput
+from harness.modalities.inputs import Inputs
 from harness.models.architecture import Architecture, Blueprint
 from harness.models.copying import copy_model
 from harness.models.weights import load_weights, read_weights
-from harness.randomness import borrowed_torch_generator
 from meta import Params
 
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from harness.errors import InputError
-from harness.storage import PARTIAL_SUFFIX, read_json
+from harness.core.errors import InputError
+from harness.core.storage import PARTIAL_SUFFIX, read_json
 
 _OF_ANY_RUN = (
     # First, so that what a kill leaves here is never resumed.

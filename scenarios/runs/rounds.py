@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
-from harness.storage import START_AGAIN, append, damaged, write_atomically
+from harness.core.errors import InputError
+from harness.core.storage import START_AGAIN, append, damaged, write_atomically
 
 Row = dict[str, Any]
 ROUNDS = "rounds.jsonl"

@@ -4,7 +4,7 @@ import math
 
 from torch import nn
 
-from harness.memory import check_memory
+from harness.core.memory import check_memory
 
 # A pixel as a float, with the activations and gradients of a small convolutional network.
 _BYTES_PER_PIXEL = 128

@@ -5,8 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
-from harness.user_files import read_text
+from harness.core.errors import InputError
+from harness.core.user_files import read_text
 
 Settings = dict[str, Any]
 _PATH_KEYS = {"path", "data", "weights", "after", "images", "nodes", "edges", "plugins"}

@@ -12,24 +12,32 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import nn
 
 from harness.channel.channel import Channel
-from harness.data.dataset import DATASETS, Dataset, ImageData, data_root, digest_of, image_knowledge
-from harness.data.graphs.graph import GraphData
-from harness.data.graphs.partitions import Neighbourhood
-from harness.data.graphs.source import GraphDataset
-from harness.devices import usable_device
-from harness.errors import InputError
+from harness.core.devices import usable_device
+from harness.core.errors import InputError
+from harness.core.randomness import (
+    borrowed_torch_generator,
+    derive_seed,
+    numpy_stream,
+    torch_stream,
+)
+from harness.core.registry import SettingError
+from harness.core.settings import laid_over
+from harness.core.storage import with_prefix
+from harness.data.dataset import DATASETS, Dataset, data_root, digest_of
 from harness.federation.defaults import find_dataset
 from harness.federation.trial import fewest_examples, with_whole_batches
-from harness.inputs import ImageInput
+from harness.modalities.examples import Examples
+from harness.modalities.graphs.data import GraphData
+from harness.modalities.graphs.datasets.source import GraphDataset
+from harness.modalities.graphs.partitions import Neighbourhood
+from harness.modalities.images.data import ImageData, image_knowledge
+from harness.modalities.images.examples import ImageExamples
+from harness.modalities.images.inputs import ImageInput
 from harness.models.architecture import MODELS, Architecture, Blueprint
 from harness.models.copying import copy_model
 from harness.models.state import for_training
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator, derive_seed, numpy_stream, torch_stream
-from harness.registry import SettingError
-from harness.settings import laid_over
-from harness.storage import with_prefix
-from harness.training.examples import IGNORED, Examples, ImageExamples
+from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining
 from meta import Params
 

@@ -8,14 +8,14 @@ from typing import Any
 
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
+from harness.core.errors import InputError
+from harness.core.registry import Component, Registry, SettingError
+from harness.core.settings import laid_over, plain_name
 from harness.data.dataset import DATASETS
-from harness.errors import InputError
 from harness.federation.config import FederationConfig
 from harness.federation.strategies import STRATEGIES
 from harness.models.architecture import MODELS
 from harness.models.custom import FileModel
-from harness.registry import Component, Registry, SettingError
-from harness.settings import laid_over, plain_name
 from harness.training.optimizers import OptimizerConfig
 from harness.training.rules import DPSGD, RULES
 

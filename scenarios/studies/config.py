@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
-from harness.registry import Component, SettingError
+from harness.core.registry import Component, SettingError
 
 MAX_RUNS = 1000
 AXES = ("dataset", "model", "algorithm", "optimizer", "compressor", "defence")

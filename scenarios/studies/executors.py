@@ -11,8 +11,8 @@ from typing import Any
 
 from joblib.externals import loky
 
+from harness.core.storage import write_files
 from harness.engines.ray import ray_session, resources_of
-from harness.storage import write_files
 
 from .jobs import Job, Outcome
 

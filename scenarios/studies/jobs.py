@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.devices import torch_threads
+from harness.core.devices import torch_threads
+from harness.core.plugins import load_file
 from harness.federation.config import FederationConfig
-from harness.plugins import load_file
 
 from ..runs.audit import audit
 from ..runs.federate import federate

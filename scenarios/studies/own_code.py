@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
+from harness.core.errors import InputError
+from harness.core.plugins import defining_files
 from harness.federation.config import FederationConfig
-from harness.plugins import defining_files
 
 _LIBRARIES = {"meta", "harness", "attacks", "flwr", "pydantic", "builtins", "abc", "typing"}
 _as_first_seen: dict[Path, bytes] = {}

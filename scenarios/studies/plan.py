@@ -13,17 +13,17 @@ from attacks import Attack, invert
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
 from harness.channel.payload import fingerprint
+from harness.core.devices import torch_threads
+from harness.core.errors import InputError
+from harness.core.plugins import defining_files, explain_failure, load_files, with_imported_siblings
+from harness.core.randomness import borrowed_torch_generator
+from harness.core.registry import Registry, SettingError
+from harness.core.settings import laid_over
 from harness.data.dataset import LoadedData, data_root
-from harness.devices import torch_threads
-from harness.errors import InputError
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
 from harness.models.architecture import MODELS
 from harness.observation import Observation
-from harness.plugins import defining_files, explain_failure, load_files, with_imported_siblings
-from harness.randomness import borrowed_torch_generator
-from harness.registry import Registry, SettingError
-from harness.settings import laid_over
 from harness.training.rules import RULES
 
 from ..runs.audit import AuditSettings

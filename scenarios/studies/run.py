@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from harness.core.errors import InputError
+from harness.core.storage import FORMAT_VERSION, write_json
 from harness.engines.ray import import_ray
-from harness.errors import InputError
-from harness.storage import FORMAT_VERSION, write_json
 
 from ..reports.pages import write_report
 from ..reports.study_section import remove_figures

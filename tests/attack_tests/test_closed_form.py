@@ -10,7 +10,7 @@ from attacks.images import closed_form
 from attacks.images.labels import recover_labels
 from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
-from harness.training.examples import ImageExamples
+from harness.modalities.images.examples import ImageExamples
 from scenarios.reports.threat import threat_model
 
 SHAPE = (3, 8, 8)

@@ -21,12 +21,13 @@ from torch_geometric import nn as pyg
 from attacks import GraphRecovery, invert, score_graph
 from attacks.graphs.client.verification import Verifier
 from harness.channel.channel import Channel
+from harness.core.errors import InputError
 from harness.data.dataset import DATASETS
-from harness.errors import InputError
-from harness.graphs.gat import GAT
-from harness.inputs import GraphInput, ImageInput
+from harness.modalities.graphs.gat import GAT
+from harness.modalities.graphs.inputs import GraphInput
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.training.examples import IGNORED
+from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining
 
 BRIEF = GraphRecovery(work=0.6)

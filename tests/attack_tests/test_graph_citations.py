@@ -6,8 +6,8 @@ from graph_victims import assert_exact, observe, private_graph
 from torch.nn.functional import normalize
 
 from attacks import invert
-from harness.graphs.gat import GAT
-from harness.training.examples import IGNORED
+from harness.modalities.graphs.gat import GAT
+from harness.tasks.task import IGNORED
 
 NODES = 8
 

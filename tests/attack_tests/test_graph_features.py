@@ -8,8 +8,8 @@ from attacks.graphs.nodes.features import recover_features
 from attacks.graphs.nodes.peeling import completed
 from attacks.graphs.row_space import read_row_space
 from harness.channel.channel import Channel
-from harness.errors import InputError
-from harness.graphs.gat import GAT
+from harness.core.errors import InputError
+from harness.modalities.graphs.gat import GAT
 from harness.training.local import LocalTraining
 
 

@@ -8,7 +8,7 @@ from attacks.graphs.client.evidence import read_evidence
 from attacks.graphs.edges.neighbourhoods import settle
 from attacks.graphs.effort import Effort
 from harness.channel.channel import Channel
-from harness.graphs.gat import GAT
+from harness.modalities.graphs.gat import GAT
 
 
 def settled(model, graph, **options):

@@ -4,7 +4,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 
 from attacks import Reconstruction
 from attacks.graphs.scoring import score_graph
-from harness.errors import InputError
+from harness.core.errors import InputError
 from scenarios.reports.graphs import _colour
 
 FEATURES = torch.tensor([[1.0, 1, 0, 0, 0], [0, 1, 1, 0, 0], [0, 0, 0, 1, 1], [0, 0, 0, 1, 1]])

@@ -13,8 +13,8 @@ from attacks.graphs.effort import Effort
 from attacks.graphs.twins.kinks import SoftKinks
 from attacks.graphs.twins.layers import UnsupportedModelError, Wiring, swap_layers
 from attacks.graphs.twins.twin import Guess, Twin, one_hot
-from harness.graphs.gat import GAT
-from harness.training.examples import IGNORED
+from harness.modalities.graphs.gat import GAT
+from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining
 
 LAYERS = [

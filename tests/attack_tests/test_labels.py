@@ -10,7 +10,7 @@ from attacks.images.head import find_head
 from attacks.images.labels import recover_labels
 from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
-from harness.training.examples import ImageExamples
+from harness.modalities.images.examples import ImageExamples
 
 SHAPE = (3, 8, 8)
 REPEATED = torch.tensor([4, 1, 1, 7, 1, 4, 9, 0])

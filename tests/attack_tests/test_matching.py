@@ -14,7 +14,7 @@ from attacks.images.matching.lbfgs import minimise
 from attacks.images.matching.priors import roughness, roughness_gradient
 from attacks.images.matching.tracing import traced
 from harness import ImageInput, InputError, Observation
-from harness.errors import RunError
+from harness.core.errors import RunError
 
 
 def run(observation, name="matching", seed=0, budget=None, **settings):

@@ -10,9 +10,9 @@ import meta
 from harness.channel.compressors.sparse import Sparse, TopK
 from harness.channel.defences import Clip, GaussianNoise
 from harness.channel.payload import from_bytes
-from harness.errors import InputError
+from harness.core.errors import InputError
+from harness.models.state import trainable_parameters
 from harness.observation import Observation
-from harness.training.local import trainable_parameters
 from harness.training.optimizers import build_twin
 from harness.training.rules import DPSGD, Plain
 from meta import Params

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from harness.modalities.graphs.examples import GraphExamples
 from harness.observation import Observation
-from harness.training.examples import IGNORED
-from harness.training.graph_examples import GraphExamples
+from harness.tasks.task import IGNORED
 
 from ...replay import Replay
 from .victim import steady_copy

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from harness.errors import InputError
-from harness.inputs import GraphInput
+from harness.core.errors import InputError
+from harness.modalities.graphs.inputs import GraphInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
-from harness.training.examples import IGNORED
+from harness.tasks.task import IGNORED
 from meta.forward.special_modules import GRAPH_CACHES
 
 from ...replay import steady

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from harness.observation import Observation
-from harness.training.examples import IGNORED
+from harness.tasks.task import IGNORED
 
 from ..client.evidence import Evidence
 from ..client.verification import Verifier

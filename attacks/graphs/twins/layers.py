@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 
 class UnsupportedModelError(InputError):

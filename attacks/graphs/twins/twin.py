@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 import meta
 from harness.observation import Observation
-from harness.training.examples import IGNORED
+from harness.tasks.task import IGNORED
 from meta import Params
 
 from ..client.evidence import Evidence

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from harness.errors import InputError
-from harness.training.examples import ImageExamples
+from harness.core.errors import InputError
+from harness.modalities.images.examples import ImageExamples
 
 from ...attack import Budget
 from ...replay import Replay

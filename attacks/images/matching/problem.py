@@ -13,10 +13,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import ParametrizationList
 
 from harness.channel.defences import GaussianNoise
-from harness.errors import InputError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError
+from harness.modalities.images.examples import ImageExamples
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.training.examples import ImageExamples
 from harness.training.rules import DPSGD, PerFedAvg
 
 from ...replay import Replay, approximations

@@ -11,7 +11,7 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 from ...attack import ATTACKS
 from .guess import Adam, Guess, cosine_decay

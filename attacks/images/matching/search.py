@@ -10,10 +10,10 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from harness.errors import InputError, RunError
-from harness.inputs import ImageInput
+from harness.core.errors import InputError, RunError
+from harness.core.randomness import borrowed_torch_generator, derive_seed, torch_stream
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.randomness import borrowed_torch_generator, derive_seed, torch_stream
 
 from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ...ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from harness.channel.defences import Clip
-from harness.training.examples import ImageExamples
+from harness.modalities.images.examples import ImageExamples
 from meta import Params
 
 from ...replay import Replay

@@ -8,7 +8,7 @@ import torch
 from pydantic import Field, PositiveFloat
 
 from harness.channel.compressors.sparse import TopK
-from harness.errors import InputError
+from harness.core.errors import InputError
 
 from ...attack import ATTACKS
 from .descent import Descent

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from meta import Params
 
-from ...distortion import Distortion
-from ...registry import SettingError
+from ...core.registry import SettingError
+from ...privacy.distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from ..payload import PayloadError

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from meta import Params
 
-from ...distortion import Distortion
+from ...privacy.distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from ..payload import PayloadError

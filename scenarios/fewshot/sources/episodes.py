@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from harness.core.errors import InputError
+from harness.core.randomness import torch_stream
 from harness.data.dataset import digest_of
-from harness.errors import InputError
-from harness.randomness import torch_stream
 from meta import MetaLearner
 
 from ..tasks import SPLITS, Pair, Split, Tasks, TaskShape

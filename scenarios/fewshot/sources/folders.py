@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from harness.data.bit_depth import White
-from harness.data.folders import class_files, split_folders
-from harness.data.images import read_images
+from harness.core.errors import InputError
 from harness.data.paths import DataPath, locate
-from harness.errors import InputError
+from harness.modalities.images.datasets.bit_depth import White
+from harness.modalities.images.datasets.files import read_images
+from harness.modalities.images.datasets.folders import class_files, split_folders
 
 from ..tasks import SPLITS, TASK_SOURCES, Split, Tasks, TaskShape, TaskSource
 from .episodes import ImageEpisodes, check_enough, held_out_counts, split_classes

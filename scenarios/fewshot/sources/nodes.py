@@ -10,11 +10,11 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from torch import Tensor
 
+from harness.core.registry import SettingError
 from harness.data.dataset import DATASETS, Dataset
-from harness.data.graphs.graph import GraphData
-from harness.data.graphs.source import GraphDataset
-from harness.inputs import GraphInput
-from harness.registry import SettingError
+from harness.modalities.graphs.data import GraphData
+from harness.modalities.graphs.datasets.source import GraphDataset
+from harness.modalities.graphs.inputs import GraphInput
 from meta import MetaLearner
 from meta.params import Batch
 

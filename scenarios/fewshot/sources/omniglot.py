@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from harness.data.omniglot import CREDIT, read_characters
+from harness.modalities.images.datasets.omniglot import CREDIT, read_characters
 
 from ..tasks import TASK_SOURCES, Tasks, TaskShape, TaskSource
 from .episodes import ImageEpisodes, split_classes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from harness.randomness import torch_stream
+from harness.core.randomness import torch_stream
 from meta import MetaLearner
 
 from ..tasks import TASK_SOURCES, Pair, Split, Tasks, TaskShape, TaskSource

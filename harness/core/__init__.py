@@ -1,0 +1,1 @@
+"""Plumbing that every part uses. Importing this package loads no torch."""

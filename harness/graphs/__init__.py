@@ -1,1 +1,0 @@
-"""Graph attention networks, Cluster-GCN batches and a scikit-learn classifier."""

@@ -1,0 +1,7 @@
+"""Importing this registers each modality's datasets and partitions, as their registries do."""
+
+# ruff: noqa: F401
+from .graphs import partitions
+from .graphs.datasets import csv_files, generated, planetoid
+from .graphs.datasets import npz as graph_npz
+from .images.datasets import bundled, cifar, folders, mnist, npz, objects, omniglot

@@ -1,0 +1,6 @@
+"""Importing this registers each modality's inputs and models, as their registries do."""
+
+# ruff: noqa: F401
+from ..models import custom, perceptron
+from .graphs import architecture
+from .images.models import convolutional, lenet, resnet, vision

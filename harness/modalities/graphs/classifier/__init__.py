@@ -1,0 +1,1 @@
+"""`GATClassifier`, a scikit-learn estimator for the nodes of one graph."""

@@ -1,0 +1,1 @@
+"""Graph datasets, and readers of users' graphs."""

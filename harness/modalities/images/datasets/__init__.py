@@ -1,0 +1,1 @@
+"""Image datasets, and readers of users' images."""

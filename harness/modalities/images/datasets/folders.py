@@ -1,0 +1,117 @@
+"""A folder of class folders."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+
+from ....core.errors import InputError, suggest
+from ....data.dataset import DATASETS, SPLIT_NAMES, Dataset
+from ....data.paths import DataPath, check_spelling, locate
+from ..data import ImageData
+from .bit_depth import White
+from .files import entries, image_files, is_image, plain_text, read_images
+
+
+@DATASETS.register("folder")
+class ImageFolder(Dataset):
+    """Images in `path/CLASS/`, or in `path/train/CLASS/` and `path/test/CLASS/`.
+
+    Args:
+        path: The folder. A relative one is looked for here, then in the data folder.
+        size: The side of the square that images are scaled and cropped to. By default they take
+            the commonest size.
+        white: The value of a white pixel, in files of more than 8 bits.
+    """
+
+    breadth = 9
+
+    path: DataPath
+    size: PositiveInt | None = None
+    white: White = None
+
+    @classmethod
+    def recognise(cls, value: Any) -> "ImageFolder | None":
+        # Any name may be a folder in the data folder, which only `load` is told.
+        return cls(path=value) if isinstance(value, str | Path) and value else None
+
+    def load(self, root: Path) -> ImageData:
+        name = str(self.path)
+        if name == self.path.name and not (self.path.exists() or (root / name).exists()):
+            raise InputError(
+                f"dataset: There is no dataset named {name!r}. {suggest(name, DATASETS)} "
+                f"Nor is there such a folder here or in the data folder {root}."
+            )
+        folder = locate(self.path, root)
+        splits = split_folders(folder)
+        held_out = splits.get("test") or splits.get("validation")
+        train = class_files(splits.get("train", folder))
+        test = class_files(held_out) if held_out else {}
+        if new := sorted(test.keys() - train.keys()):
+            raise InputError(f"The class {new[0]!r} is in {held_out}, but has no training images.")
+
+        names = list(train)
+        numbers = {name: number for number, name in enumerate(names)}
+        rows = [(f, numbers[n]) for part in (train, test) for n in part for f in part[n]]
+        size = (self.size, self.size) if self.size else None
+        images = read_images([file for file, _ in rows], size, white=self.white)
+        labels = torch.tensor([label for _, label in rows])
+        if not test:
+            return ImageData.split(images, labels, names)
+        count = sum(map(len, train.values()))
+        return ImageData.of(
+            (images[:count], labels[:count]), (images[count:], labels[count:]), names
+        )
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if path.is_dir()]
+
+
+def class_files(folder: Path) -> dict[str, list[Path]]:
+    """The images of each class folder in `folder`."""
+    paths = subfolders(folder)
+    if not paths:
+        raise InputError(f"{folder} holds no class folders. Put each class's images in its own.")
+    _refuse_strays(folder)
+    classes: dict[str, list[Path]] = {}
+    for path in paths:
+        check_spelling(path.name)
+        name = plain_text(path.name)
+        if name in classes:
+            raise InputError(f"{folder} holds two folders that read as {name!r}. Merge them.")
+        classes[name] = image_files(path)
+        if not classes[name]:
+            raise InputError(f"The class folder {path} holds no images.")
+    return classes
+
+
+def _refuse_strays(folder: Path) -> None:
+    if path := next(filter(is_image, entries(folder)), None):
+        raise InputError(f"The image {path} has no class. Move it into a class folder, or away.")
+
+
+def split_folders(folder: Path) -> dict[str, Path]:
+    """The folder of each split, or nothing where `folder` holds the classes themselves."""
+    children = subfolders(folder)
+    meanings = {word: split for split, words in SPLIT_NAMES.items() for word in words}
+    named = [path for path in children if path.name.lower() in meanings]
+    others = [path for path in children if path not in named]
+    # A class may be called "train", but it holds images where a split holds only folders.
+    nested = [path for path in named if subfolders(path)]
+    if len(named) > 1 and not others and not nested:
+        raise InputError(f"{named[0]} holds no class folders. Put each class's images in its own.")
+    if all(others and any(map(is_image, entries(path))) for path in nested):
+        return {}
+    splits = {meanings[path.name.lower()]: path for path in named}
+    for path in children:
+        if path not in splits.values() and image_files(path):
+            raise InputError(
+                f"{path} has no place: beside {nested[0].name}, {folder} may hold images only in "
+                "one folder each for train, val and test."
+            )
+    if "train" not in splits:
+        raise InputError(f"{folder} has a folder {nested[0].name}, but none called train.")
+    _refuse_strays(folder)
+    return splits

@@ -1,0 +1,49 @@
+"""Labelled images."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from meta import Params
+from meta.params import Batch
+
+from ..examples import Examples, Index
+from .inputs import ImageInput
+
+
+@dataclass(frozen=True, eq=False)
+class ImageExamples(Examples):
+    """Images, as bytes or as floats in [0, 1], and their labels."""
+
+    images: Tensor
+    labels: Tensor
+    inputs: ImageInput
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def subset(self, index: Index) -> "ImageExamples":
+        return ImageExamples(self.images[index], self.labels[index], self.inputs)
+
+    def pixels(self, index: Index = slice(None)) -> Tensor:
+        images = self.images[index]
+        return images / 255 if images.dtype == torch.uint8 else images
+
+    def batch(self, index: Index = slice(None)) -> Batch:
+        return self.inputs.normalise(self.pixels(index)), self.labels[index]
+
+    def to(self, device: torch.device) -> "ImageExamples":
+        if self.images.device == device == self.labels.device:
+            return self
+        return ImageExamples(self.images.to(device), self.labels.to(device), self.inputs)
+
+    def description(self) -> ImageInput:
+        return self.inputs.with_count(len(self))
+
+    def truth(self) -> Params:
+        return {"inputs": self.pixels(), "labels": self.labels}
+
+    def mean_image(self) -> Tensor:
+        sums = [self.pixels(index).sum(0) for index in self.evaluation_batches()]
+        return torch.stack(sums).sum(0) / len(self)

@@ -1,0 +1,66 @@
+"""What a rule, a defence or a compressor does to a message, as it declares itself."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from ..core.registry import Component
+from .events import PrivacyEvent
+
+
+@dataclass(frozen=True)
+class Distortion:
+    """How a message differs from the plain one. With no field set, it is exact.
+
+    Attributes:
+        scaled: It was multiplied by a positive factor that depends on the data, as clipping does.
+        masked: Some entries were left out, and arrive as zero. The others are as they were.
+        rounded: Entries were moved to nearby values that take fewer bits.
+        noise: The standard deviation of the noise on each entry.
+        unknown: Anything else may have happened.
+    """
+
+    scaled: bool = False
+    masked: bool = False
+    rounded: bool = False
+    noise: float = 0.0
+    unknown: bool = False
+
+    @property
+    def exact(self) -> bool:
+        return self == Distortion()
+
+    def then(self, later: Self) -> "Distortion":
+        return Distortion(
+            scaled=self.scaled or later.scaled,
+            masked=self.masked or later.masked,
+            rounded=self.rounded or later.rounded,
+            noise=math.hypot(self.noise, later.noise),
+            unknown=self.unknown or later.unknown,
+        )
+
+
+class Stage(Component):
+    """A step on the way from a client's examples to its message.
+
+    What a class declares is not inherited, since a subclass may do something else.
+    """
+
+    def distortion(self) -> Distortion:
+        """What this does to the message. Attacks choose their method by it."""
+        return Distortion(unknown=True)
+
+    def privacy_event(self) -> PrivacyEvent | None:
+        """The mechanism that this is, for the accountant. None claims nothing."""
+        return None
+
+    def extends_a_mechanism(self) -> bool:
+        """Whether its author may be counting on a parent's `privacy_event`, which it lacks."""
+        own, *inherited = (vars(cls).get("privacy_event") for cls in type(self).__mro__)
+        return own is Stage.privacy_event and any(f not in (None, own) for f in inherited)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for declaration in ("distortion", "privacy_event"):
+            if declaration not in vars(cls):
+                setattr(cls, declaration, vars(Stage)[declaration])

@@ -1,0 +1,99 @@
+"""Check an optimizer's settings, and build it or its twin for a model."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Self
+
+import torch
+from pydantic import field_validator, model_validator
+from torch import nn
+
+from meta import optim
+
+from ...core.errors import InputError
+from ...core.registry import SettingError
+from .kinds import OPTIMIZERS
+from .precision import MasterWeights
+from .settings import OptimizerSettings
+
+
+class OptimizerConfig(OptimizerSettings):
+    """An optimizer's name and settings. One that it cannot honour is refused.
+
+    Left unset, `learning_rate` is 0.1 for `simple` and `sgd`, 0.01 for `adagrad` and 0.001 for the
+    others, and `adam_beta1`, `adam_beta2` and `adam_epsilon` are 0.9, 0.999 and 1e-8.
+    """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_rate_by_kind(cls, settings: Any) -> Any:
+        if not isinstance(settings, Mapping) or settings.get("learning_rate") is not None:
+            return settings
+        name = str(settings.get("optimizer", cls.model_fields["optimizer"].default))
+        if name not in OPTIMIZERS:
+            return settings
+        return {**settings, "learning_rate": OPTIMIZERS[name].default_rate}
+
+    @field_validator("optimizer")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        return OPTIMIZERS.spelling(name)
+
+    @model_validator(mode="after")
+    def _honoured(self) -> Self:
+        usable = ("optimizer", "learning_rate", *OPTIMIZERS[self.optimizer].honours)
+        for key, value in self:
+            if key not in usable and value != type(self).model_fields[key].default:
+                raise SettingError(key, f"the optimizer {self.optimizer!r} cannot honour this.")
+        return self
+
+
+def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
+    """The optimizer that `config` names, over the parameters of `model` that are not frozen.
+
+    Biases and the weights of normalisation layers get no weight decay. Weights of float16 or
+    bfloat16 are stepped in float32.
+
+    Example:
+        >>> model = torch.nn.Linear(2, 1)
+        >>> optimizer = build_optimizer(model, OptimizerConfig(optimizer="SGD", learning_rate=0.1))
+    """
+    by_decay: dict[float, list[nn.Parameter]] = {}
+    for _, parameter, decay in _trainable(model, config):
+        by_decay.setdefault(decay, []).append(parameter)
+    groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+    build = partial(OPTIMIZERS.build(config.optimizer).real, config=config)
+    if any(weight.dtype in optim.HALF_PRECISION for group in by_decay.values() for weight in group):
+        return MasterWeights(groups, build)
+    return build(groups)
+
+
+def build_twin(model: nn.Module, config: OptimizerConfig) -> optim.Optimizer:
+    """The differentiable optimizer that takes the same steps as `build_optimizer`'s."""
+    decays = {name: decay for name, _, decay in _trainable(model, config)}
+    return OPTIMIZERS.build(config.optimizer).twin(decays, config)
+
+
+def _trainable(model: nn.Module, config: OptimizerConfig) -> list[tuple[str, nn.Parameter, float]]:
+    """Each parameter that is not frozen, between its name and its weight decay."""
+    exempt = set()
+    for module in model.modules() if config.weight_decay else ():
+        # By name, since libraries' own norm layers share no base class with torch's.
+        is_norm = any("Norm" in cls.__name__ for cls in type(module).__mro__)
+        for name, parameter in module.named_parameters(recurse=False):
+            if is_norm or "bias" in name.split("_"):
+                exempt.add(id(parameter))
+    trainable = [
+        (name, parameter, 0.0 if id(parameter) in exempt else config.weight_decay)
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad
+    ]
+    if not trainable:
+        raise InputError("The model has no parameter to train: it has none, or all are frozen.")
+    complex_names = [name for name, parameter, _ in trainable if parameter.is_complex()]
+    if complex_names and not OPTIMIZERS[config.optimizer].takes_complex:
+        raise InputError(
+            f"The optimizer {config.optimizer!r} cannot step the complex weight "
+            f"{complex_names[0]!r}. Use 'adamw', or store it with torch.view_as_real."
+        )
+    return trainable

@@ -1,0 +1,33 @@
+"""The commands that a newcomer types first train a model that learns, and show a leak."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import scenarios
+
+ROOT = Path(__file__).parents[3]
+
+
+def first(page, name):
+    text = (ROOT / page).read_text(encoding="utf-8").replace("\\\n", " ")
+    return shlex.split(re.search(f"^metamonkey ({name} .*)", text, re.MULTILINE)[1], comments=True)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md", "docs/federation.md"])
+def test_the_first_federation_learns(page, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command(*first(page, "federate"))
+    assert scenarios.RunFolder("runs/first").rounds()[-1]["accuracy"] > 0.75
+
+
+def test_the_readmes_message_is_rebuilt(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command(*first("README.md", "federate"), "--rounds", 1)
+    command(*first("README.md", "invert"))
+    (attack,) = scenarios.RunFolder("runs/first").attacks()
+    scores = json.loads((attack / "result.json").read_text())["scores"]
+    assert scores["psnr"] > scores["baseline_psnr"] + 15
