@@ -8,7 +8,7 @@ from collections.abc import Collection
 import torch
 
 from harness.channel.compressor import COMPRESSORS, Compressor
-from harness.channel.defences import DEFENCES, Defence, GaussianNoise
+from harness.channel.defences import DEFENCES, TRAINING_STAGES, GaussianNoise
 from harness.observation import Observation
 
 from .steps import step_count
@@ -22,27 +22,39 @@ def unused_tensors(observation: Observation, used: Collection[str], why: str) ->
     return [f"It did not use {share} ({_some(unused)}): {why}."] if unused else []
 
 
-def unused_statistics(observation: Observation, used: Collection[str] = ()) -> list[str]:
-    """A counter, or a buffer that the client left as it was, says nothing of the data."""
+def unused_attachments(observation: Observation, used: Collection[str] = ()) -> list[str]:
+    """What came beside the update: granted statistics, and a client algorithm's extras."""
+    # A counter, or a buffer that the client left as it was, says nothing of the data.
     unused = [
         name
         for name, after in (observation.statistics or {}).items()
         if name not in used and after.is_floating_point()
         if not torch.equal(after.cpu(), observation.model.get_buffer(name).cpu())
     ]
-    return [f"It did not use the granted statistics ({_some(unused)})."] if unused else []
+    kinds = {"the granted statistics": unused, "the client's extras": [*(observation.extras or ())]}
+    return [f"It did not use {kind} ({_some(names)})." for kind, names in kinds.items() if names]
 
 
-def unmodelled_channel(observation: Observation, is_imitated: bool) -> list[str]:
-    """The stages that an attack leaves out: all, or with `is_imitated` those with no stand-in."""
+def unmodelled_channel(
+    observation: Observation, is_imitated: bool, is_replayed: bool = False
+) -> list[str]:
+    """The stages that an attack leaves out.
+
+    Args:
+        observation: Has the channel.
+        is_imitated: The attack sends its guess's update through the stand-ins that there are.
+        is_replayed: It repeats the client's steps, and so the defences within them.
+    """
     channel, sentences = observation.channel, []
     for defence in channel.defences:
         # Noise has no differentiable part, so its stand-in is complete.
-        is_known = type(defence) is GaussianNoise or _overrides(defence, Defence, "stand_in")
-        if not (is_imitated and is_known):
+        is_known = type(defence) is GaussianNoise or defence.overrides("stand_in")
+        misses_update = defence.overrides("apply") and not (is_imitated and is_known)
+        if misses_update or (defence.overrides(*TRAINING_STAGES) and not is_replayed):
             sentences.append(f"It did not model the defence {DEFENCES.name_of(defence)!r}.")
     compressor = channel.compressor
-    is_known = _overrides(compressor, Compressor, "imitate", "imitate_all", "stand_in")
+    methods = "imitate", "imitate_all", "stand_in"
+    is_known = any(getattr(type(compressor), m) is not getattr(Compressor, m) for m in methods)
     if not (compressor.lossless or (is_imitated and is_known)):
         sentences.append(f"It did not model the compressor {COMPRESSORS.name_of(compressor)!r}.")
     return sentences
@@ -60,10 +72,6 @@ def left_for_time(observation: Observation, attacked: Observation) -> list[str]:
             "grey. Raise seconds to attempt them all."
         )
     return sentences
-
-
-def _overrides(component: object, base: type, *methods: str) -> bool:
-    return any(getattr(type(component), name) is not getattr(base, name) for name in methods)
 
 
 def _some(names: list[str]) -> str:

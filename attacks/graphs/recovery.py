@@ -14,7 +14,7 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
-from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
+from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
 from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
 from .client.victim import (
@@ -110,7 +110,7 @@ class GraphRecovery(Attack):
             details["feature_scaling"] = best.scaling
         details |= {"nodes": len(inputs), "class_counts": counts}
         details["ignored"] = ignored = [
-            *unused_statistics(whole),
+            *unused_attachments(whole),
             *unmodelled_channel(whole, is_imitated=True),
             *left_for_time(whole, observation),
         ]

@@ -57,7 +57,8 @@ def read_row_space(observation: Observation, evidence: Evidence) -> RowSpace:
     if not names:
         raise InputError(
             "The update covers no linear layer that reads the node features with a plain weight, "
-            'so they cannot be read from it. method="graph-matching" does not need one.'
+            "so they cannot be read from it. "
+            'method="graph-matching" needs none if you give it nodes.'
         )
     gradients = {name: evidence.gradient[name].cpu() for name in names}
     used = torch.zeros(feature_count(observation), dtype=torch.bool)

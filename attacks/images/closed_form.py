@@ -17,7 +17,7 @@ from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
-from ..ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
+from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
 from ..replay import Replay
 from ..steps import is_linear, replayable, step_count
 from .errors import heads_of, joined
@@ -106,7 +106,7 @@ class ClosedForm(Attack):
         found = _solution(observation, inputs, layer, split, replayed)
         ignored = [
             *unused_tensors(observation, layer.names, "the closed form solves one layer"),
-            *unused_statistics(observation),
+            *unused_attachments(observation),
             *unmodelled_channel(observation, is_imitated=False),
             *left_for_time(observation, replayed),
         ]

@@ -47,7 +47,8 @@ class Call:
     @torch.enable_grad()
     def is_plain(self) -> bool:
         """Whether the weight's gradient is `errors^T inputs`: a subclass may rescale or mask it."""
-        layer, taken = self.layer, self.input.detach()
+        layer: Any = self.layer
+        taken = self.input.detach()
         base: Any = nn.Linear if isinstance(layer, nn.Linear) else nn.Conv2d
         if type(layer).forward is base.forward:
             return True

@@ -1,6 +1,7 @@
 """Every attack says what it was given and did not use."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -24,6 +25,11 @@ MATCHING = ["matching", "dlg", "idlg", "inverting-gradients", "see-through"]
 class Shuffle(Defence):
     def apply(self, update, generator):
         return {name: tensor.flip(0) for name, tensor in update.items()}
+
+
+class Darken(Defence):
+    def defend_batch(self, inputs, targets, generator):
+        return inputs / 2, targets
 
 
 class Halves(Compressor):
@@ -68,6 +74,18 @@ def test_the_surrogate_of_a_sum_leaves_out_the_clients_channels():
     total = Observation.from_sum(replies)
     assert ignored(total, "matching") == []
     assert ignored(total, "sme") == ["It did not model the defence 'clip'."]
+
+
+def test_a_defence_of_the_batch_is_modelled_only_by_a_replay():
+    seen = training_victim(small_cnn(), 1, LocalTraining())[0]
+    seen = replace(seen, channel=Channel(defences=[Darken()]))
+    assert ignored(seen, "matching") == []
+    assert ignored(seen, "sme") == ["It did not model the defence 'Darken'."]
+
+
+def test_an_algorithms_extras_are_named():
+    seen = replace(gradient_victim(small_cnn(), 1)[0], extras={"control": torch.ones(2)})
+    assert ignored(seen, "matching") == ["It did not use the client's extras (control)."]
 
 
 def test_skipped_norm_layers_are_named():

@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from graph_victims import CLASSES, WORDS, Stack, assert_exact, observe, private_graph
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch_geometric.nn import GCNConv
 from victims import gain, gradient_victim, small_cnn, smooth_images
 
 import attacks
@@ -11,7 +13,6 @@ from attacks.images.head import find_head
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance
 from harness import ImageInput, InputError, Observation
-from harness.models.copying import copy_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 
@@ -36,7 +37,7 @@ def observed(model):
     image, label = smooth_images(1), torch.tensor([2])
     nn.functional.cross_entropy(model.eval()(image), label).backward()
     gradient = {name: weight.grad for name, weight in model.named_parameters()}
-    return Observation.from_gradient(copy_model(model), gradient, ImageInput((3, 8, 8))), image
+    return Observation.from_gradient(model, gradient, ImageInput((3, 8, 8))), image
 
 
 @pytest.mark.parametrize("kind", REPARAMETRISE)
@@ -60,6 +61,18 @@ def test_the_closed_form_solves_a_plain_layer_before_a_reparametrised_head():
     found = attacks.invert(seen)
     assert (found.method, found.labels.tolist()) == ("closed-form", [2])
     torch.testing.assert_close(found.inputs, image)
+
+
+def test_a_reparametrised_graph_layer_is_never_read_as_a_plain_one():
+    graph, model = private_graph(), Stack(GCNConv(WORDS, 32), GCNConv(32, CLASSES))
+    nn.utils.weight_norm(model.second.lin)
+    assert_exact(attacks.invert(observe(model, *graph)), graph)
+    nn.utils.weight_norm(model.first.lin)
+    seen = observe(model, *graph)
+    with pytest.raises(InputError, match="plain weight"):
+        attacks.invert(seen)
+    found = attacks.invert(seen, method={"name": "graph-matching", "nodes": 7, "work": 0.1})
+    assert found.inputs.shape == graph[0].shape
 
 
 class Masked(nn.Module):

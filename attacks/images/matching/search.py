@@ -16,7 +16,7 @@ from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
 from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
-from ...ignored import left_for_time, unmodelled_channel, unused_statistics, unused_tensors
+from ...ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
 from .guess import Guess
 from .in_time import in_time
 from .problem import Problem
@@ -184,10 +184,12 @@ class Matching(Attack):
         reasons += shortcuts
         ignored = [
             *unused_tensors(observation, simulation.target, "they cost much and tell little"),
-            *unused_statistics(
+            *unused_attachments(
                 observation, simulation.statistics.target if simulation.statistics else ()
             ),
-            *unmodelled_channel(observation, simulation.imitates_channel),
+            *unmodelled_channel(
+                observation, simulation.imitates_channel, simulation.route == "replay"
+            ),
             *shortcuts,
         ]
         details = {
