@@ -17,6 +17,7 @@ from attacks.attack import ATTACKS, Attack
 from attacks.ignored import unmodelled_channel
 from attacks.images.perceptual import perceptual_metric
 from harness.channel.channel import Channel
+from harness.channel.messages import joined
 from harness.channel.payload import fingerprint
 from harness.core.devices import usable_device
 from harness.core.errors import InputError
@@ -233,5 +234,6 @@ def _scores(found: attacks.Reconstruction, truth: Params, lpips: bool) -> dict[s
 def _as_if_dense(observation: Observation) -> Observation:
     """The same received update, with no word of the channel that it came through."""
     origin = fingerprint(trainable_parameters(observation.model))
-    payload, _ = Channel().send(observation.update, origin=origin, seed=0)
+    sent = joined(observation.update, observation.extras)
+    payload, _ = Channel().send(sent, origin=origin, seed=0)
     return dataclasses.replace(observation, channel=Channel(), payload=payload)

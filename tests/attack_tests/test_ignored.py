@@ -15,8 +15,12 @@ import scenarios
 from harness import Channel, LocalTraining, Observation
 from harness.channel.compressor import Compressor
 from harness.channel.defences import Defence
+from harness.channel.messages import joined
+from harness.channel.payload import fingerprint
+from harness.training.local import trainable_parameters
 from scenarios.cli.output import print_table
 from scenarios.reports.tables import attack_table
+from scenarios.runs.audit import _as_if_dense
 from scenarios.runs.imported import import_observation
 
 MATCHING = ["matching", "dlg", "idlg", "inverting-gradients", "see-through"]
@@ -84,7 +88,11 @@ def test_a_defence_of_the_batch_is_modelled_only_by_a_replay():
 
 
 def test_an_algorithms_extras_are_named():
-    seen = replace(gradient_victim(small_cnn(), 1)[0], extras={"control": torch.ones(2)})
+    seen, extras = gradient_victim(small_cnn(), 1)[0], {"control": torch.ones(2)}
+    origin = fingerprint(trainable_parameters(seen.model))
+    payload, _ = seen.channel.send(joined(seen.update, extras), origin=origin, seed=0)
+    seen = replace(seen, payload=payload, broadcast_extras=extras)
+    assert _as_if_dense(seen).extras.keys() == {"control"}
     assert ignored(seen, "matching") == ["It did not use the client's extras (control)."]
 
 
