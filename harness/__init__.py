@@ -41,6 +41,8 @@ if TYPE_CHECKING:
     from .modalities.images.data import ImageData as ImageData
     from .modalities.images.examples import ImageExamples as ImageExamples
     from .modalities.images.inputs import ImageInput as ImageInput
+    from .modalities.tables.examples import TableExamples as TableExamples
+    from .modalities.tables.inputs import TableInput as TableInput
     from .models.architecture import MODELS as MODELS
     from .models.architecture import Architecture as Architecture
     from .observation import Observation as Observation
@@ -82,6 +84,8 @@ __all__, __getattr__ = lazy_exports(
         "modalities.images.data": ["ImageData"],
         "modalities.images.examples": ["ImageExamples"],
         "modalities.images.inputs": ["ImageInput"],
+        "modalities.tables.examples": ["TableExamples"],
+        "modalities.tables.inputs": ["TableInput"],
         "models.architecture": ["Architecture", "MODELS"],
         "observation": ["Observation"],
         "privacy.distortion": ["Distortion"],

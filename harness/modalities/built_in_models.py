@@ -4,3 +4,4 @@
 from ..models import custom, perceptron
 from .graphs import architecture
 from .images.models import convolutional, lenet, resnet, vision
+from .tables import inputs

@@ -5,15 +5,16 @@ from itertools import pairwise
 from typing import Any
 
 from pydantic import PositiveInt, field_validator
-from torch import nn
+from torch import Tensor, nn
 
-from ..modalities.images.models.architecture import ImageArchitecture
-from .architecture import MODELS
+from ..core.errors import InputError
+from ..modalities.inputs import Inputs
+from .architecture import MODELS, Architecture
 
 
 @MODELS.register("mlp")
-class MLP(ImageArchitecture):
-    """The flattened image, a linear layer and a ReLU for each of `widths`, then a linear head."""
+class MLP(Architecture):
+    """The flattened example, a linear layer and a ReLU for each of `widths`, then a linear head."""
 
     widths: tuple[PositiveInt, ...] = (200, 200)
 
@@ -24,8 +25,11 @@ class MLP(ImageArchitecture):
             return widths.split(",")
         return (widths,) if isinstance(widths, int) else widths
 
-    def build_for(self, shape: tuple[int, int, int], classes: int) -> nn.Module:
-        sizes = (math.prod(shape), *self.widths)
+    def build(self, inputs: Inputs, classes: int) -> nn.Module:
+        example = inputs.placeholder(1)
+        if not (isinstance(example, Tensor) and example.is_floating_point()):
+            raise InputError("The model 'mlp' takes images or rows of numbers, and these are not.")
+        sizes = (math.prod(inputs.example_shape), *self.widths)
         layers: list[nn.Module] = [nn.Flatten()]
         for before, after in pairwise(sizes):
             layers += [nn.Linear(before, after), nn.ReLU()]
