@@ -84,10 +84,10 @@ class Cases:
             if condition.steps is None:
                 inputs, targets = graph.batch()
                 weights = dict(model.named_parameters())
-                slopes = torch.autograd.grad(
+                grads = torch.autograd.grad(
                     cross_entropy(model(inputs), targets), [*weights.values()]
                 )
-                gradient = dict(zip(weights, slopes, strict=True))
+                gradient = dict(zip(weights, grads, strict=True))
                 seen = Observation.from_gradient(
                     model, gradient, graph.description(), channel=channel, seed=index
                 )

@@ -22,7 +22,7 @@ class Citations:
         commonest: About the share of nodes that use the commonest word.
         tail: The exponent of the degrees' tail. A lower one gives greater hubs.
         blank: The share of nodes with no word and no label.
-        twins: The share of nodes that have the words and the label of a neighbour.
+        duplicates: The share of nodes that have the words and the label of a neighbour.
         tf_idf: Entries are a word's share of the text times its rarity, and otherwise 1.
     """
 
@@ -34,14 +34,14 @@ class Citations:
     tail: float
     homophily: float
     blank: float = 0.0
-    twins: float = 0.0
+    duplicates: float = 0.0
     tf_idf: bool = False
 
     def generate(self) -> GraphData:
         rng = numpy_stream(0, "benchmark citations", self.words)
         labels = rng.integers(self.classes, size=_NODES)
         edges, features = self._edges(labels, rng), self._features(labels, rng)
-        for copy, original in rng.permutation(edges.T)[: round(self.twins * _NODES)]:
+        for copy, original in rng.permutation(edges.T)[: round(self.duplicates * _NODES)]:
             features[copy], labels[copy] = features[original], labels[original]
         blank = rng.random(_NODES) < self.blank
         features[blank], labels[blank] = 0, IGNORED
@@ -80,6 +80,6 @@ class Citations:
 
 
 GENERATED = {
-    "CiteSeer-like": Citations(3703, 32, 0.3, 6, 2.8, 2.5, 0.74, blank=0.01, twins=0.01),
+    "CiteSeer-like": Citations(3703, 32, 0.3, 6, 2.8, 2.5, 0.74, blank=0.01, duplicates=0.01),
     "PubMed-like": Citations(500, 50, 0.6, 3, 4.5, 1.3, 0.8, tf_idf=True),
 }

@@ -16,32 +16,34 @@ class Effort:
         self.steps = 0
         self.interrupted = False
 
-    def share(self) -> float:
+    def progress(self) -> float:
         seconds = self._budget.seconds
         return self._budget.elapsed() / seconds if seconds else self._done / self._work
 
     def spent(self) -> bool:
-        return self.interrupted or self.share() >= 1
+        return self.interrupted or self.progress() >= 1
 
-    def prelude(self, share: float) -> Stop:
-        """For a stage before the fits, which may take `share` of the time or add that much work."""
+    def prelude(self, fraction: float) -> Stop:
+        """For a stage before the fits, which may take `fraction` of the time or add that much work."""
         done = 0.0
 
         def stop(cost: float) -> bool:
             nonlocal done
             done += cost
-            return self.share() > share if self._budget.seconds else done > share * self._work
+            return (
+                self.progress() > fraction if self._budget.seconds else done > fraction * self._work
+            )
 
         return stop
 
     def affordable(self, steps: int, cost: float) -> int:
         """At most `steps`, and few enough that a fit can cool down before the end."""
-        left = (1 - self.share()) * (self._budget.seconds or self._work)
+        left = (1 - self.progress()) * (self._budget.seconds or self._work)
         return max(1, min(steps, max(20, int(left / cost))))
 
     def spend(self, cost: float) -> bool:
         """Count one step, and say whether it was the last."""
         self._done += cost
         self.steps += 1
-        self._budget.report(self.share())
+        self._budget.report(self.progress())
         return self.spent()

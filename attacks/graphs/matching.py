@@ -18,11 +18,11 @@ from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
 from .client.verification import Verifier
 from .client.victim import class_count, feature_count, granted_labels
+from .dense.model import DenseModel, Guess
 from .edges.relaxed import random_guess, symmetric, within_simplex
 from .effort import Effort
 from .row_space import read_row_space
 from .size import check_size
-from .twins.twin import Guess, Twin
 
 
 @ATTACKS.register("graph-matching")
@@ -51,23 +51,23 @@ class GraphMatching(Attack):
         shape = self._node_count(observation, evidence), feature_count(observation)
         like = next(iter(observation.update.values()))
         features = (0.05 * torch.rand(shape, generator=generator)).to(like).requires_grad_()
-        twin = Twin(observation, evidence, features, project=False)
+        model = DenseModel(observation, evidence, features, project=False)
         start = random_guess(features.detach(), classes, generator)
         edges, targets = start.adjacency.requires_grad_(), start.targets.requires_grad_()
         variables = [features, edges, targets]
         optimizer = torch.optim.Adam([{"params": [features]}, {"params": variables[1:]}], eps=1e-12)
         observed = _direction(evidence.gradient, evidence).to(like)
-        effort, cost, interrupted = Effort(budget, self.work), twin.cost(start), False
+        effort, cost, interrupted = Effort(budget, self.work), model.cost(start), False
         try:
             while not effort.spent():
                 with torch.enable_grad():
-                    made = _direction(twin.gradient(Guess(symmetric(edges), targets)), evidence)
-                    slopes = torch.autograd.grad((made - observed).square().sum(), variables)
-                for variable, slope in zip(variables, slopes, strict=True):
-                    variable.grad = slope.nan_to_num(0, 0, 0)
-                cooling = (1 + math.cos(math.pi * effort.share())) / 2
-                for group, share in zip(optimizer.param_groups, (0.3, 1), strict=True):
-                    group["lr"] = share * self.step_size * cooling
+                    made = _direction(model.gradient(Guess(symmetric(edges), targets)), evidence)
+                    grads = torch.autograd.grad((made - observed).square().sum(), variables)
+                for variable, grad in zip(variables, grads, strict=True):
+                    variable.grad = grad.nan_to_num(0, 0, 0)
+                cooling = (1 + math.cos(math.pi * effort.progress())) / 2
+                for group, factor in zip(optimizer.param_groups, (0.3, 1), strict=True):
+                    group["lr"] = factor * self.step_size * cooling
                 optimizer.step()
                 edges.data.clamp_(0, 1)
                 targets.data.copy_(within_simplex(targets.data))

@@ -1,4 +1,4 @@
-"""Features from the row space, then edges and labels from a dense twin of the model."""
+"""Features from the row space, then edges and labels from the model on a dense adjacency."""
 
 import math
 import warnings
@@ -20,18 +20,18 @@ from .client.evidence import Evidence, read_evidence
 from .client.victim import (
     as_data,
     class_count,
+    deterministic_copy,
     entry_weights,
     feature_count,
     granted_labels,
-    steady_copy,
 )
+from .dense.layers import UnsupportedModelError
 from .edges.attempts import Attempts
 from .edges.structure import from_span, from_sparse
 from .effort import Effort
 from .nodes.features import Features, recover_features
 from .row_space import RowSpace, read_row_space
 from .size import check_size
-from .twins.layers import UnsupportedModelError
 
 
 @ATTACKS.register("graph-recovery")
@@ -159,5 +159,5 @@ def _counts_from_bias(
         return None
     with torch.no_grad():
         graph = as_data(features, features.new_zeros(2, 0, dtype=torch.long))
-        predicted = steady_copy(observation.model)(graph).softmax(1).mean(0)
+        predicted = deterministic_copy(observation.model)(graph).softmax(1).mean(0)
     return ((predicted - biases[-1]).clamp(0, 1) * len(features)).round().long().tolist()

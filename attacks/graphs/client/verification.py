@@ -10,7 +10,7 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
 from ...replay import Replay
-from .victim import steady_copy
+from .victim import deterministic_copy
 
 _LOOSEST = 1e-3
 """A tiny step drowns in the weights' rounding, which would then excuse any graph."""
@@ -24,7 +24,7 @@ class Verifier:
     """
 
     def __init__(self, observation: Observation) -> None:
-        self._replay = Replay(observation, model=steady_copy(observation.model))
+        self._replay = Replay(observation, model=deterministic_copy(observation.model))
         self._update = observation.update
         self._size = _norm(list(self._update.values()))
         eps = max(torch.finfo(tensor.dtype).eps for tensor in self._update.values())

@@ -31,7 +31,7 @@ def as_data(features: Tensor, edge_index: Tensor) -> Any:
     return Data(x=features, edge_index=edge_index)
 
 
-def steady_copy(model: nn.Module) -> nn.Module:
+def deterministic_copy(model: nn.Module) -> nn.Module:
     """A copy without dropout or cached graphs. Its normalisation keeps the client's mode."""
     return steady(_taking_data(model))
 
@@ -49,7 +49,7 @@ def class_count(observation: Observation) -> int:
     """Also checks that the model classifies the nodes of the described graph."""
     try:
         with torch.no_grad():
-            outputs = steady_copy(observation.model)(probe_graph(observation))
+            outputs = deterministic_copy(observation.model)(probe_graph(observation))
     except (RuntimeError, TypeError, AttributeError, IndexError) as error:
         raise InputError(
             f"The model does not run on a graph with {feature_count(observation)} features a node, "
@@ -103,7 +103,7 @@ def linear_inputs(model: nn.Module, run: Callable[[], object]) -> dict[str, Tens
 
 def entry_weights(observation: Observation) -> list[str]:
     """The observed weights that multiply the features before anything learned has."""
-    model, graph = steady_copy(observation.model).requires_grad_(), probe_graph(observation)
+    model, graph = deterministic_copy(observation.model).requires_grad_(), probe_graph(observation)
     return [
         f"{name}.weight"
         for name, inputs in linear_inputs(model, lambda: model(graph)).items()

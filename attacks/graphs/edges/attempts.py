@@ -13,9 +13,9 @@ from harness.tasks.task import IGNORED
 from ..client.evidence import Evidence
 from ..client.verification import Verifier
 from ..client.victim import class_count, has_dropout
+from ..dense.model import Guess, one_hot
 from ..effort import Effort
 from ..nodes.features import scalings
-from ..twins.twin import Guess, one_hot
 from .mismatch import Mismatch
 from .relaxed import Freedom, fit, random_guess
 from .search import search
@@ -121,7 +121,7 @@ class Attempts:
         mismatch = self.best.mismatch if same else self.mismatch(scaled(rows, scaling))
         start = start or self.fresh(rows)
         soft, value = fit(mismatch, start, steps, self.effort, self._freedom(scaling, start), fixed)
-        cost = mismatch.twin.cost(soft) / 3
+        cost = mismatch.model.cost(soft) / 3
 
         def sized(hard: Guess) -> Guess:
             if scaling != "fitted" or self.dropout or self.effort.spent():

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from harness.observation import Observation
 
 from ..client.evidence import Evidence
-from ..twins.twin import Guess, Twin
+from ..dense.model import DenseModel, Guess
 
 SOLVED = 1e-8
 """A mismatch below this is rounding error."""
@@ -31,19 +31,19 @@ class Mismatch:
         self, observation: Observation, evidence: Evidence, features: Tensor, blunt: float = 1.0
     ) -> None:
         self.features = features
-        self.twin = twin = Twin(observation, evidence, features)
+        self.model = model = DenseModel(observation, evidence, features)
         self._scaled = evidence.scaled or observation.loss_fn is not cross_entropy
-        self._masks = {n: m for n, m in evidence.received.items() if n not in twin.entries}
+        self._masks = {n: m for n, m in evidence.received.items() if n not in model.entries}
         self._seen: dict[str, Tensor] = {}
         self._sides: dict[str, tuple[Tensor, Tensor]] = {}
         self._factors: dict[str, float] = {}
         self._targets: dict[str, Tensor] = {}
         whole = math.hypot(*(float(g.norm()) for g in evidence.gradient.values()))
-        floor = blunt * _floor(twin, evidence)
+        floor = blunt * _floor(model, evidence)
         for name, gradient in evidence.gradient.items():
             noise = math.hypot(evidence.noise[name], evidence.omitted[name])
-            if name in twin.entries:
-                entry = twin.entries[name]
+            if name in model.entries:
+                entry = model.entries[name]
                 gradient = gradient @ entry.basis.double()
                 if name in evidence.received:
                     undo, seen = _unmasking(entry.basis.double(), evidence.received[name])
@@ -57,7 +57,7 @@ class Mismatch:
                 right = _whitening(gradient.T, math.sqrt(floor / 2), spread, 0.5)
             size = math.hypot(float(gradient.norm()), 3 * noise * gradient.numel() ** 0.5)
             # Of several first-layer matrices, a faint one is mostly jumps at kinks.
-            rival = name in twin.entries and len(twin.entries) > 1
+            rival = name in model.entries and len(model.entries) > 1
             size = math.hypot(size, (0.3 if rival else 1e-4) * whole)
             if gradient.ndim == 2 and gradient.any():
                 left = left * gradient.norm() / size / (left @ gradient @ right).norm()
@@ -76,12 +76,12 @@ class Mismatch:
         parts = self.residual(guess).split([t.numel() for t in self._targets.values()])
         errors = guess.adjacency.new_zeros(len(guess.adjacency))
         for (name, target), part in zip(self._targets.items(), parts, strict=True):
-            if name in self.twin.entries and target.shape[1:] == errors.shape:
+            if name in self.model.entries and target.shape[1:] == errors.shape:
                 errors += part.view_as(target).square().sum(0)
         return errors
 
     def residual(self, guess: Guess) -> Tensor:
-        gradient = self.twin.gradient(guess)
+        gradient = self.model.gradient(guess)
         gradient |= {name: _each(seen, gradient[name]) for name, seen in self._seen.items()}
         made = torch.cat([self._weighted(n, gradient[n]).flatten() for n in self._targets])
         if self._scaled:
@@ -109,18 +109,18 @@ def _each(matrices: Tensor, rows: Tensor) -> Tensor:
     return (matrices * rows[:, None]).sum(2)
 
 
-def _floor(twin: Twin, evidence: Evidence) -> float:
+def _floor(model: DenseModel, evidence: Evidence) -> float:
     """The share of the greatest singular value at which whitening stops.
 
     That is just past the directions that the classes span. Where kinks or dropout make the weak
     directions jump about, it is higher.
     """
-    if twin.kinked or twin.dropouts:
-        return 0.3 if twin.kinked else 0.1
-    for name, entry in twin.entries.items():
+    if model.kinked or model.dropouts:
+        return 0.3 if model.kinked else 0.1
+    for name, entry in model.entries.items():
         if name in evidence.gradient and evidence.gradient[name].any():
             values = torch.linalg.svdvals(evidence.gradient[name] @ entry.basis.double())
-            return float((3 * values[: twin.classes + 2][-1] / values[0]).clamp(0.003, 0.02))
+            return float((3 * values[: model.classes + 2][-1] / values[0]).clamp(0.003, 0.02))
     return 0.02
 
 

@@ -1,4 +1,4 @@
-"""Nodes that the first layer's rank cannot count: twins, and those without a word."""
+"""Nodes that the first layer's rank cannot count: duplicates, and those without a word."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..twins.twin import Guess
+from ..dense.model import Guess
 from .attempts import NEAR, SHORT_STEPS, STEPS, Attempts, Candidate
 from .neighbourhoods import settle
 from .relaxed import Freedom, fit, loosened
@@ -25,7 +25,7 @@ def uncounted(tries: Attempts) -> int:
     if granted is not None:
         return max(0, len(granted) - len(best.rows))
     # Hidden rows move from step to step, so several steps span more than the nodes.
-    span = None if tries.evidence.steps else best.mismatch.twin.span
+    span = None if tries.evidence.steps else best.mismatch.model.span
     return max(0, span.rank - len(best.rows)) if span else 0
 
 
@@ -56,7 +56,7 @@ def add_likely_nodes(tries: Attempts) -> None:
         if tries.finished():
             break
         mismatch = tries.mismatch(pad(best.features, (0, 0, 0, 1)))
-        cost = mismatch.twin.cost(next(_likely(best.hard))) / 3
+        cost = mismatch.model.cost(next(_likely(best.hard))) / 3
         with torch.no_grad():
             guess = min(_likely(best.hard), key=lambda guess: float(mismatch(guess)))
             before = float(best.mismatch(best.hard))
@@ -72,16 +72,16 @@ def add_likely_nodes(tries: Attempts) -> None:
 
 
 def _likely(hard: Guess) -> Iterator[Guess]:
-    """With one more node: a blank leaf, or a twin with a link to its like, its edges, or both."""
+    """With one more node: a blank leaf, or a duplicate with a link to its like, its edges, or both."""
     count = len(hard.adjacency)
     identity = torch.eye(count + 1).to(hard.adjacency)
     for node, own in enumerate(identity[:count]):
         near = pad(hard.adjacency[node], (0, 1))
-        for twin, links in ((0, own), (1, own), (1, near), (1, near + own)):
+        for duplicate, links in ((0, own), (1, own), (1, near), (1, near + own)):
             adjacency, mixing = pad(hard.adjacency, (0, 1, 0, 1)), identity.clone()
             adjacency[count] = adjacency[:, count] = links
-            mixing[count] = twin * own
-            targets = torch.cat([hard.targets, twin * hard.targets[node, None]])
+            mixing[count] = duplicate * own
+            targets = torch.cat([hard.targets, duplicate * hard.targets[node, None]])
             yield Guess(adjacency, targets, mixing=mixing)
 
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from harness.observation import Observation
 
 from ..client.evidence import Evidence
+from ..dense.model import DenseModel, Guess
 from ..effort import Effort
-from ..twins.twin import Guess, Twin
 
 _UNKNOWN_NEIGHBOURS = (2, 3)
 _MOST_TESTS = 3000
@@ -48,7 +48,7 @@ def settle(
     """The neighbourhoods that the span singles out. None may be, and some may be wrong."""
     adjacency = features.new_zeros(len(features), len(features))
     nodes = torch.zeros_like(adjacency[0], dtype=torch.bool)
-    outside = _span_test(Twin(observation, replace(evidence, steps=None), features), features)
+    outside = _span_test(DenseModel(observation, replace(evidence, steps=None), features), features)
     bar = _CLEAR
     while outside is not None and (~nodes).sum() > 1:
         for size in _UNKNOWN_NEIGHBOURS:
@@ -70,14 +70,14 @@ def settle(
     return Settled(adjacency, nodes)
 
 
-def _span_test(twin: Twin, like: Tensor) -> Callable[[Tensor], Tensor] | None:
+def _span_test(model: DenseModel, like: Tensor) -> Callable[[Tensor], Tensor] | None:
     """From a batch of adjacencies to each hidden row's share outside the span, if that tells."""
-    span, others = twin.span, 1 - torch.eye(len(like)).to(like)
-    if span is None or _looks_further(twin, others):
+    span, others = model.span, 1 - torch.eye(len(like)).to(like)
+    if span is None or _looks_further(model, others):
         return None
 
     def outside(adjacencies: Tensor) -> Tensor:
-        rows = torch.vmap(twin.hidden_rows)(adjacencies * others)
+        rows = torch.vmap(model.hidden_rows)(adjacencies * others)
         return (span.outside(rows) / rows.square().sum(-1)).sqrt().nan_to_num(1.0)
 
     try:
@@ -88,11 +88,11 @@ def _span_test(twin: Twin, like: Tensor) -> Callable[[Tensor], Tensor] | None:
 
 
 @torch.enable_grad()
-def _looks_further(twin: Twin, adjacency: Tensor) -> bool:
+def _looks_further(model: DenseModel, adjacency: Tensor) -> bool:
     """Whether a node's row depends on others' edges, as under `GCNConv` or batch normalisation."""
     adjacency = adjacency.clone().requires_grad_()
-    (slope,) = torch.autograd.grad(twin.hidden_rows(adjacency)[0].sin().sum(), adjacency)
-    return bool(slope[1:].any())
+    (grad,) = torch.autograd.grad(model.hidden_rows(adjacency)[0].sin().sum(), adjacency)
+    return bool(grad[1:].any())
 
 
 def _subsets(nodes: Tensor, most: int) -> Tensor:

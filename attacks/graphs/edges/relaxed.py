@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..dense.hidden import HiddenSpan
+from ..dense.model import Guess
 from ..effort import Effort
-from ..twins.hidden import HiddenSpan
-from ..twins.twin import Guess
 from .mismatch import SOLVED, Mismatch
 
 
@@ -76,9 +76,9 @@ def fit(
         fixed: The pairs of nodes that keep what `start` says of them.
         directed: Fit the two directions of an edge apart.
     """
-    cost = mismatch.twin.cost(start)
+    cost = mismatch.model.cost(start)
     steps = effort.affordable(steps, cost)
-    count, dropouts = len(start.adjacency), mismatch.twin.dropouts
+    count, dropouts = len(start.adjacency), mismatch.model.dropouts
     edges, targets = (t.contiguous().clone() for t in (start.adjacency, start.targets))
     # Attention dropout is unknown, so its factors are fitted too, with a pull towards their mean.
     masks = {
@@ -102,14 +102,14 @@ def fit(
 
     def descend(step: int) -> None:
         guess = current()
-        mismatch.twin.softness = _SOFTNESS * (1 - step / steps) * mismatch.twin.kinked
+        mismatch.model.softness = _SOFTNESS * (1 - step / steps) * mismatch.model.kinked
         loss = (mismatch(guess) + 1e-12).log()
-        mismatch.twin.softness = 0.0
+        mismatch.model.softness = 0.0
         # Rows that are still being mended lie outside the span whatever the edges.
-        if (span := mismatch.twin.span) and span.sharp and not (freedom and freedom.amounts):
+        if (span := mismatch.model.span) and span.sharp and not (freedom and freedom.amounts):
             # Without dropout the mismatch alone is exact, so it has the last word.
             fading = 1 if masks else min(1, 2 * (1 - step / steps))
-            loss = loss + _SPAN_WEIGHT * fading * _strays(span, mismatch.twin.hidden)
+            loss = loss + _SPAN_WEIGHT * fading * _strays(span, mismatch.model.hidden)
         if masks:
             # Free masks can mimic edges by inflating a faint one, which then rounds to none.
             loss = loss + _LONELINESS_PRIOR * (1 - guess.adjacency.sum(1)).relu().square().mean()
@@ -119,9 +119,9 @@ def fit(
             loss = loss + _AMOUNT_PRIOR * freedom.values.sum()
         if masks or (freedom and not freedom.amounts):
             loss = loss + _EDGE_PRIOR * guess.adjacency.sum() / count
-        slopes = torch.autograd.grad(loss, variables, materialize_grads=True)
-        for group, rate, slope in zip(optimizer.param_groups, rates, slopes, strict=True):
-            group["params"][0].grad = slope.nan_to_num(0, 0, 0).contiguous()
+        grads = torch.autograd.grad(loss, variables, materialize_grads=True)
+        for group, rate, grad in zip(optimizer.param_groups, rates, grads, strict=True):
+            group["params"][0].grad = grad.nan_to_num(0, 0, 0).contiguous()
             group["lr"] = rate * min(1, 3 * (1 - step / steps))
         optimizer.step()
         with torch.no_grad():
@@ -145,7 +145,7 @@ def fit(
             if effort.spend(cost):
                 break
     except KeyboardInterrupt:
-        effort.interrupted, mismatch.twin.softness = True, 0.0
+        effort.interrupted, mismatch.model.softness = True, 0.0
     for variable in variables:
         variable.requires_grad_(False)
     with torch.no_grad():
@@ -155,8 +155,8 @@ def fit(
 def _strays(span: HiddenSpan, rows: Tensor) -> Tensor:
     """A logarithm for each node, since those far from every label are rightly outside the span."""
     sizes = rows.square().sum(1)
-    shares = span.outside(rows) / (sizes + 0.1 * sizes.mean() + 1e-30)
-    return (shares + 0.3 * shares.detach().mean() + 1e-12).log().mean()
+    outside = span.outside(rows) / (sizes + 0.1 * sizes.mean() + 1e-30)
+    return (outside + 0.3 * outside.detach().mean() + 1e-12).log().mean()
 
 
 def symmetric(matrix: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from ..twins.twin import Guess
+from ..dense.model import Guess
 from .mismatch import SOLVED, Mismatch
 
 _SUSPECTS = 5

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..client.evidence import Evidence
-from ..twins.twin import Guess
+from ..dense.model import Guess
 from .mismatch import Mismatch
 
 _ROUNDS = 8
@@ -17,8 +17,8 @@ _NUDGE = 0.01
 @torch.no_grad()
 def rough_factor(mismatch: Mismatch, evidence: Evidence, guess: Guess) -> float:
     """About how much larger the true rows are: the first layer's gradient grows with them."""
-    made = mismatch.twin.gradient(guess)
-    names = [name for name in mismatch.twin.entries if name in evidence.gradient]
+    made = mismatch.model.gradient(guess)
+    names = [name for name in mismatch.model.entries if name in evidence.gradient]
     ours = sum(float(made[name].norm()) for name in names)
     seen = sum(float(evidence.gradient[name].norm()) for name in names)
     return seen / ours if ours and not evidence.scaled else 1.0
@@ -36,10 +36,10 @@ def resized(mismatch: Mismatch, hard: Guess, trials_done: Callable[[int], bool])
     rest, identity = residual(logs), torch.eye(len(logs)).to(logs)
     for _ in range(_ROUNDS):
         changes = [residual(logs + nudge) - residual(logs - nudge) for nudge in _NUDGE * identity]
-        slopes = torch.stack(changes).double() / (2 * _NUDGE)
-        gram = slopes @ slopes.T
+        jacobian = torch.stack(changes).double() / (2 * _NUDGE)
+        gram = jacobian @ jacobian.T
         gram += 1e-10 * gram.trace() * identity
-        step, _ = torch.linalg.solve_ex(gram, slopes @ rest.double())
+        step, _ = torch.linalg.solve_ex(gram, jacobian @ rest.double())
         moved = logs - step.clamp(-1, 1).to(logs)
         trial = residual(moved)
         gain = float(rest.norm() / trial.norm())

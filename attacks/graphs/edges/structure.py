@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..dense.model import Guess, one_hot
 from ..nodes.features import is_binary, scalings
-from ..twins.twin import Guess, one_hot
 from .attempts import NEAR, SHORT_STEPS, STEPS, Attempts, scaled
 from .mending import Exchanges
 from .missing import add_likely_nodes, add_nodes, uncounted

@@ -21,7 +21,7 @@ def documents(words, each, classes):
 
 
 @pytest.mark.parametrize(
-    ("oddity", "normalised"), [("blank", False), ("blank", True), ("twins", True)]
+    ("oddity", "normalised"), [("blank", False), ("blank", True), ("duplicates", True)]
 )
 def test_like_citeseer(oddity, normalised):
     features, labels, edge_index = documents(3703, 32, 6)

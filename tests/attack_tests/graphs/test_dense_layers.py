@@ -6,13 +6,13 @@ from torch_geometric import nn as pyg
 
 from attacks.attack import Budget
 from attacks.graphs.client.evidence import read_evidence
+from attacks.graphs.dense.kinks import SoftKinks
+from attacks.graphs.dense.layers import UnsupportedModelError, Wiring, swap_layers
+from attacks.graphs.dense.model import DenseModel, Guess, one_hot
 from attacks.graphs.edges.attempts import Attempts
 from attacks.graphs.edges.mismatch import SOLVED, Mismatch
 from attacks.graphs.edges.search import search
 from attacks.graphs.effort import Effort
-from attacks.graphs.twins.kinks import SoftKinks
-from attacks.graphs.twins.layers import UnsupportedModelError, Wiring, swap_layers
-from attacks.graphs.twins.twin import Guess, Twin, one_hot
 from harness.modalities.graphs.gat import GAT
 from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining
@@ -42,7 +42,7 @@ def true_guess(labels, edge_index):
 
 
 @pytest.mark.parametrize(("kind", "options"), LAYERS)
-def test_a_twin_equals_its_layer_in_outputs_and_gradients(kind, options):
+def test_a_dense_layer_equals_its_layer_in_outputs_and_gradients(kind, options):
     layer = kind(**{"in_channels": 5, "out_channels": 4, **options}).double()
     for weight in layer.parameters():
         torch.nn.init.normal_(weight)
@@ -64,13 +64,13 @@ def test_the_projected_gradient_is_the_clients_with_unlabelled_nodes(loss_fn):
     features, labels, edge_index = private_graph()
     labels[:2] = IGNORED
     seen = observe(GAT(WORDS, CLASSES, dropout=0), features, labels, edge_index, loss_fn)
-    twin = Twin(seen, read_evidence(seen), features)
-    made = twin.gradient(true_guess(labels, edge_index))
-    made["conv1.lin.weight"] = made["conv1.lin.weight"] @ twin.entries["conv1.lin.weight"].basis.T
+    dense = DenseModel(seen, read_evidence(seen), features)
+    made = dense.gradient(true_guess(labels, edge_index))
+    made["conv1.lin.weight"] = made["conv1.lin.weight"] @ dense.entries["conv1.lin.weight"].basis.T
     torch.testing.assert_close(made, seen.update)
 
 
-def test_the_twin_follows_steps_with_momentum_decay_and_a_proximal_pull():
+def test_the_dense_model_follows_steps_with_momentum_decay_and_a_proximal_pull():
     features, labels, edge_index = private_graph()
     optimizer = {"learning_rate": 0.5, "weight_decay": 0.01, "sgd_momentum": 0.5}
     training = LocalTraining(optimizer=optimizer, batch_size=None, epochs=3, proximal_mu=0.1)
@@ -115,7 +115,7 @@ def test_soft_kinks_round_the_corner_and_keep_the_ends(bend):
     torch.testing.assert_close(soft[:, ::2], bend(x.clone())[:, ::2])
 
 
-def test_a_forward_that_uses_the_edges_itself_has_no_twin():
+def test_a_forward_that_uses_the_edges_itself_has_no_dense_form():
     class ByDegree(Stack):
         def forward(self, x, edge_index):
             return super().forward(x, edge_index) * (1 + edge_index.shape[1])
@@ -123,4 +123,4 @@ def test_a_forward_that_uses_the_edges_itself_has_no_twin():
     graph = private_graph()
     seen = observe(ByDegree(pyg.GCNConv(WORDS, 16), pyg.GCNConv(16, CLASSES)), *graph)
     with pytest.raises(UnsupportedModelError, match="uses edge_index outside"):
-        Twin(seen, read_evidence(seen), graph[0])
+        DenseModel(seen, read_evidence(seen), graph[0])

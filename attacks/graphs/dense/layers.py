@@ -1,4 +1,4 @@
-"""Twins of PyG's layers on a dense adjacency, which equal them where it holds only 0 and 1."""
+"""PyG's layers on a dense adjacency. They equal the originals where it holds only 0 and 1."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +11,12 @@ from harness.core.errors import InputError
 
 
 class UnsupportedModelError(InputError):
-    """The model has no dense twin, so its edges cannot be recovered."""
+    """The model has no dense form, so its edges cannot be recovered."""
 
 
 @dataclass
 class Wiring:
-    """What the twins of one model share during a call.
+    """What the dense layers of one model share during a call.
 
     Attributes:
         adjacency: Targets by sources, in [0, 1], with a zero diagonal.
@@ -130,10 +130,10 @@ class DenseSAGE(DenseLayer):
 
 
 def swap_layers(model: nn.Module, wiring: Wiring) -> None:
-    """Replace every message-passing layer inside `model` by its twin."""
+    """Replace every message-passing layer inside `model` by its dense form."""
     from torch_geometric import nn as pyg
 
-    twins = {
+    forms = {
         pyg.GATConv: (DenseGAT, ("add", "sum")),
         pyg.GATv2Conv: (DenseGATv2, ("add", "sum")),
         pyg.GCNConv: (DenseGCN, ("add", "sum")),
@@ -146,15 +146,15 @@ def swap_layers(model: nn.Module, wiring: Wiring) -> None:
             "Edges cannot be recovered: the model holds no message-passing layer as a submodule."
         )
     for name, layer in layers:
-        if type(layer) not in twins:
+        if type(layer) not in forms:
             raise UnsupportedModelError(
                 f"Edges cannot be recovered through {name!r}, a {type(layer).__name__}. The "
                 "supported layers are GATConv, GATv2Conv, GCNConv and SAGEConv."
             )
-        twin, aggregations = twins[type(layer)]
+        form, aggregations = forms[type(layer)]
         if layer.aggr not in aggregations:
             raise UnsupportedModelError(
                 f"Edges cannot be recovered through {name!r}, whose aggregation is "
                 f"{layer.aggr!r}. Supported for this layer: {', '.join(aggregations)}."
             )
-        model.set_submodule(name, twin(layer, name, wiring))
+        model.set_submodule(name, form(layer, name, wiring))

@@ -13,7 +13,7 @@ from harness.tasks.task import IGNORED
 from meta import Params
 
 from ..client.evidence import Evidence
-from ..client.victim import as_data, has_dropout, linear_inputs, probe_graph, steady_copy
+from ..client.victim import as_data, deterministic_copy, has_dropout, linear_inputs, probe_graph
 from .hidden import hidden_span
 from .kinks import SoftKinks
 from .layers import DenseLayer, UnsupportedModelError, Wiring, swap_layers
@@ -58,8 +58,8 @@ def one_hot(labels: Tensor, classes: int) -> Tensor:
 
 
 def dense_copy(observation: Observation, wiring: Wiring) -> nn.Module:
-    """The model with twins for layers, checked against the model on a small graph."""
-    model, graph = steady_copy(observation.model), probe_graph(observation)
+    """The model with dense layers, checked against the model on a small graph."""
+    model, graph = deterministic_copy(observation.model), probe_graph(observation)
     with torch.no_grad():
         expected = model(graph)
         swap_layers(model, wiring)
@@ -78,7 +78,7 @@ class _ReachedError(Exception):
     """Ends a forward pass once the hidden rows are known."""
 
 
-class Twin:
+class DenseModel:
     """Gives the gradient that a guess would cause, for fixed features.
 
     With `project`, each linear layer that reads the features works in an orthonormal basis of
@@ -160,15 +160,15 @@ class Twin:
         """The mean over the client's steps. Differentiable by the guess if autograd is on."""
         steps, differentiable = self._steps, torch.is_grad_enabled()
         if steps is None:
-            return self._slopes(guess, None, differentiable)
+            return self._loss_gradient(guess, None, differentiable)
         taken: list[Params] = []
 
         def rule(weights: Params, _: float) -> Params:
-            taken.append(self._slopes(guess, weights, differentiable))
+            taken.append(self._loss_gradient(guess, weights, differentiable))
             if not steps.proximal_mu:
                 return taken[-1]
             pull = {n: steps.proximal_mu * (w - self.weights[n]) for n, w in weights.items()}
-            return {name: slope + pull[name] for name, slope in taken[-1].items()}
+            return {name: grad + pull[name] for name, grad in taken[-1].items()}
 
         with torch.enable_grad():
             meta.adapt(rule, self.weights, steps.shares, steps.optimizer)
@@ -195,16 +195,16 @@ class Twin:
             raise _ReachedError
 
     @torch.enable_grad()
-    def _slopes(self, guess: Guess, weights: Params | None, differentiable: bool) -> Params:
+    def _loss_gradient(self, guess: Guess, weights: Params | None, differentiable: bool) -> Params:
         outputs, weights = self.outputs(guess, weights), weights or self.weights
-        slopes = torch.autograd.grad(
+        grads = torch.autograd.grad(
             outputs,
             list(weights.values()),
             self._errors(outputs, guess.targets / guess.targets.sum().clamp(min=1e-6)),
             create_graph=differentiable,
             materialize_grads=True,
         )
-        return dict(zip(weights, slopes, strict=True))
+        return dict(zip(weights, grads, strict=True))
 
     def _errors(self, outputs: Tensor, shares: Tensor) -> Tensor:
         """The loss's derivative by the outputs, which is linear in the labels."""
@@ -213,8 +213,8 @@ class Twin:
         errors = torch.zeros_like(outputs)
         for label, share in enumerate(shares.T):
             loss = self._loss_fn(outputs, torch.full_like(share, label, dtype=torch.long))
-            (slope,) = torch.autograd.grad(loss, outputs, create_graph=True)
-            errors = errors + len(outputs) * share[:, None] * slope
+            (grad,) = torch.autograd.grad(loss, outputs, create_graph=True)
+            errors = errors + len(outputs) * share[:, None] * grad
         return errors
 
 
