@@ -18,11 +18,11 @@ from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
+from ..layers.first_layer import FirstLayer
+from ..layers.sparse_basis import LowRank, SparseSearch
 from ..replay import Replay
 from ..steps import is_linear, replayable, step_count
 from .errors import heads_of, joined
-from .first_layer import FirstLayer
-from .sparse_basis import LowRank, SparseSearch
 from .targets import explaining_targets, is_cross_entropy
 
 MAX_IMAGES = 64

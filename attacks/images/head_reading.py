@@ -15,10 +15,10 @@ from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
+from ..layers.nonnegative import unmixing
 from ..steps import is_linear
 from .gradients import mean_gradient
 from .head import Head, find_head, trace
-from .nonnegative import unmixing
 
 _TOLERANCE = 0.05
 """Of each example's features. A wrong unmixing misses by about their whole length."""

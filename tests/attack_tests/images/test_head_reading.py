@@ -13,7 +13,7 @@ import attacks
 from attacks.images.head_reading import read_head
 from attacks.images.labels import recover_labels
 from attacks.images.matching.problem import Problem
-from attacks.images.nonnegative import unmixing
+from attacks.layers.nonnegative import unmixing
 from harness import Channel, LocalTraining, Observation
 
 REPEATED = torch.tensor([4, 1, 1, 7, 1, 4])

@@ -12,10 +12,10 @@ from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
 
+from ..images.gradients import mean_gradient
+from ..images.head import parameter_names, trace
+from ..images.size import Footprint
 from ..replay import steady
-from .gradients import mean_gradient
-from .head import parameter_names, trace
-from .size import Footprint
 
 _NO_SUCH_LAYER = "No linear layer of this model takes the image itself."
 

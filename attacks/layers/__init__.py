@@ -1,0 +1,1 @@
+"""What the update of one linear layer gives away, whatever the kind of data."""
