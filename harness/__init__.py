@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 from .core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .aggregation.aggregator import AGGREGATORS as AGGREGATORS
     from .aggregation.aggregator import Aggregator as Aggregator
+    from .algorithms.algorithm import ALGORITHMS as ALGORITHMS
     from .algorithms.algorithm import ClientAlgorithm as ClientAlgorithm
     from .algorithms.algorithm import ClientResult as ClientResult
     from .channel.channel import Channel as Channel
@@ -25,11 +27,9 @@ if TYPE_CHECKING:
     from .data.dataset import Dataset as Dataset
     from .data.partitions import PARTITIONS as PARTITIONS
     from .data.partitions import Partition as Partition
+    from .engines.cohort import COHORTS as COHORTS
     from .engines.cohort import Cohort as Cohort
-    from .engines.simulation import COHORTS as COHORTS
     from .federation.config import FederationConfig as FederationConfig
-    from .federation.strategies import AGGREGATORS as AGGREGATORS
-    from .federation.strategies import ALGORITHMS as ALGORITHMS
     from .flower.mod import channel_mod as channel_mod
     from .flower.wrapper import ChannelStrategy as ChannelStrategy
     from .modalities.graphs.classifier.classifier import GATClassifier as GATClassifier
@@ -60,8 +60,8 @@ if TYPE_CHECKING:
 __all__, __getattr__ = lazy_exports(
     __name__,
     {
-        "aggregation.aggregator": ["Aggregator"],
-        "algorithms.algorithm": ["ClientAlgorithm", "ClientResult"],
+        "aggregation.aggregator": ["AGGREGATORS", "Aggregator"],
+        "algorithms.algorithm": ["ALGORITHMS", "ClientAlgorithm", "ClientResult"],
         "channel.channel": ["Channel"],
         "channel.compressor": ["COMPRESSORS", "Compressor", "build_compressor"],
         "channel.defences": ["DEFENCES", "Defence"],
@@ -69,10 +69,8 @@ __all__, __getattr__ = lazy_exports(
         "core.errors": ["InputError", "RunError"],
         "data.dataset": ["DATASETS", "Dataset"],
         "data.partitions": ["PARTITIONS", "Partition"],
-        "engines.cohort": ["Cohort"],
-        "engines.simulation": ["COHORTS"],
+        "engines.cohort": ["COHORTS", "Cohort"],
         "federation.config": ["FederationConfig"],
-        "federation.strategies": ["AGGREGATORS", "ALGORITHMS"],
         "flower.mod": ["channel_mod"],
         "flower.wrapper": ["ChannelStrategy"],
         "modalities.graphs.classifier.classifier": ["GATClassifier"],

@@ -30,13 +30,17 @@ def commands(text):
 
 
 @pytest.fixture
-def _own_registries(monkeypatch):
+def _own_registries():
     """What an example registers is forgotten afterwards."""
     import attacks  # noqa: F401  The built-in components must be there before the copy.
     import harness.federation.config  # noqa: F401
 
-    for registry in [item for item in gc.get_objects() if type(item) is Registry]:
-        monkeypatch.setattr(registry, "_classes", dict(registry._classes))
+    registries = [item for item in gc.get_objects() if type(item) is Registry]
+    before = [(registry._registered, set(registry)) for registry in registries]
+    yield
+    for registered, names in before:
+        for name in registered.maps[0].keys() - names:
+            del registered[name]
 
 
 @pages

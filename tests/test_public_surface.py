@@ -17,7 +17,7 @@ from scenarios.cli import app
 
 PINNED = Path(__file__).with_name("fixtures") / "public-surface.txt"
 PACKAGES = ("meta", "harness", "attacks", "scenarios")
-MODULES = (*PACKAGES, "meta.optim", "harness.comfy")
+MODULES = (*PACKAGES, "meta.optim", "harness.comfy", "harness.contracts")
 
 
 def is_ours(value):

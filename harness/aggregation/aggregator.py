@@ -94,4 +94,6 @@ class Aggregator(Component):
         return unpack(tensors)
 
 
-AGGREGATORS: Registry[Aggregator] = Registry("aggregator", Aggregator)
+AGGREGATORS: Registry[Aggregator] = Registry(
+    "aggregator", Aggregator, built_in="harness.flower.strategies"
+)

@@ -134,7 +134,9 @@ class Registry(Generic[C]):
         self.kind = kind
         self.base = base
         self._otherwise = otherwise
-        self._built_in = built_in
+        self._built_in: list[str] = list(
+            filter(None, [built_in, *(m for r in includes for m in r._built_in)])
+        )
         self._registered: ChainMap[str, type[C]] = ChainMap(
             {}, *(r._registered for r in includes[::-1])
         )
@@ -158,8 +160,8 @@ class Registry(Generic[C]):
 
     @property
     def _classes(self) -> Mapping[str, type[C]]:
-        if self._built_in:
-            importlib.import_module(self._built_in)
+        for module in self._built_in:
+            importlib.import_module(module)
         return self._registered
 
     def __iter__(self) -> Iterator[str]:

@@ -29,7 +29,7 @@ class Cohort(Component):
         """Raise before anything is written, if this cannot run the federation."""
 
 
-COHORTS: Registry[Cohort] = Registry("engine", Cohort)
+COHORTS: Registry[Cohort] = Registry("engine", Cohort, built_in="harness.engines.ray")
 
 
 @COHORTS.register("embedded")

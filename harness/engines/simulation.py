@@ -9,9 +9,7 @@ from ..core.errors import InputError
 from ..core.registry import SettingError
 from ..federation.config import FederationConfig
 from ..federation.server import Server
-from . import ray as ray
-from .cohort import COHORTS as COHORTS
-from .cohort import Cohort
+from .cohort import COHORTS, Cohort
 
 
 def cohort_of(config: FederationConfig) -> Cohort:

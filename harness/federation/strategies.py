@@ -2,10 +2,8 @@
 
 from typing import Any
 
-from ..aggregation.aggregator import AGGREGATORS as AGGREGATORS
-from ..aggregation.aggregator import Aggregator
-from ..algorithms.algorithm import ALGORITHMS as ALGORITHMS
-from ..algorithms.algorithm import ClientAlgorithm
+from ..aggregation.aggregator import AGGREGATORS, Aggregator
+from ..algorithms.algorithm import ALGORITHMS, ClientAlgorithm
 from ..core.registry import Registry
 from ..flower.strategies import from_object
 

@@ -1,0 +1,135 @@
+"""The contracts of a `Defence` and a `Compressor`."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from meta import Params
+
+from ..channel.channel import Channel
+from ..channel.compressor import COMPRESSORS, Compressor
+from ..channel.defences import DEFENCES, TRAINING_STAGES, Defence
+from ..core.randomness import torch_stream
+from ..models.state import trainable_parameters
+from ..privacy.distortion import Stage
+from ..privacy.events import Clipping, GaussianNoising
+from .promises import (
+    alike,
+    check_settings,
+    copied,
+    depends_on,
+    promise,
+    small_federation,
+    true_guess,
+    under_global_seed,
+)
+
+
+def check_defence(defence: Defence) -> None:
+    """Each stage is pure, an attacker can differentiate it, and what it declares is so."""
+    check_settings(DEFENCES, defence)
+    if defence.overrides(*TRAINING_STAGES):
+        _check_training_stages(defence)
+    if defence.overrides("apply"):
+        _check_stage(defence, Channel(defences=[defence]), lambda _: defence.stand_in)
+
+
+def check_compressor(compressor: Compressor) -> None:
+    """It is pure, its stand-in fits what it did, and what it declares is so."""
+    check_settings(COMPRESSORS, compressor)
+
+    def stand_in(update: Params) -> Callable[[Params], Params]:
+        payload = compressor.compress(update, torch_stream(0, "contract"))
+        imitate = compressor.stand_in(payload)
+        promise(
+            not _has_stand_in(compressor)
+            or alike(imitate(update), compressor.decompress(payload), 1e-4),
+            "The stand-in must take the true update to the received one.",
+        )
+        return imitate
+
+    _check_stage(compressor, Channel(compressor=compressor), stand_in)
+
+
+def _has_stand_in(compressor: Compressor) -> bool:
+    names = "imitate", "imitate_all", "stand_in"
+    return any(getattr(type(compressor), n) is not getattr(Compressor, n) for n in names)
+
+
+def _check_stage(
+    stage: Stage, channel: Channel, stand_in: Callable[[Params], Callable[[Params], Params]]
+) -> None:
+    generator = torch_stream(0, "contract")
+    update = {
+        "weight": torch.randn(100, 100, generator=generator),
+        "bias": torch.randn(100, generator=generator),
+    }
+    given = copied(update)
+
+    def through() -> Params:
+        payload, _ = channel.send(update, origin="", seed=0)
+        return channel.receive(payload, origin="", like=given)
+
+    received = under_global_seed(0, through)
+    promise(alike(update, given), "It must leave the update that it is given as it is.")
+    promise(
+        alike(received, under_global_seed(1, through)),
+        "It must draw from the generator that it is given, and keep nothing between calls.",
+    )
+    guess = {name: tensor.clone().requires_grad_() for name, tensor in given.items()}
+    promise(
+        all(tensor.requires_grad for tensor in stand_in(given)(guess).values()),
+        "The stand-in must be differentiable.",
+    )
+    _check_declarations(stage, _flat(given), _flat(received))
+
+
+def _check_declarations(stage: Stage, sent: torch.Tensor, received: torch.Tensor) -> None:
+    distortion, event = stage.distortion(), stage.privacy_event()
+    if isinstance(event, Clipping):
+        promise(received.norm() <= event.norm * (1 + 1e-5), "It must clip to the norm it declares.")
+    if isinstance(event, GaussianNoising):
+        std = float((received - sent).std())
+        promise(math.isclose(std, event.std, rel_tol=0.05), "It must add the noise it declares.")
+    if distortion.unknown or distortion.rounded:
+        return
+    if distortion.masked:
+        sent = sent * (received != 0)
+    if distortion.scaled:
+        sent = sent * (received @ sent / (sent @ sent)).clamp(min=0)
+    left = float((received - sent).square().mean().sqrt())
+    promise(
+        math.isclose(left, distortion.noise, rel_tol=0.05, abs_tol=1e-2 * float(received.std())),
+        f"It declares {distortion}, and did something else. Declare Distortion(unknown=True).",
+    )
+
+
+def _check_training_stages(defence: Defence) -> None:
+    federation = small_federation(defences=[defence])
+    examples, training = federation.draw(0, 1), federation.training
+    given = copied(examples.truth())
+
+    def train() -> Params:
+        model, secret = federation.new_model(), torch_stream(0, "contract")
+        training.run(model, examples, secret=secret, defences=[defence])
+        return copied(trainable_parameters(model))
+
+    weights = under_global_seed(0, train)
+    promise(alike(examples.truth(), given), "It must leave the client's examples as they are.")
+    promise(all(t.isfinite().all() for t in weights.values()), "Training with it must stay finite.")
+    promise(
+        alike(weights, under_global_seed(1, train)),
+        "It must draw from the generator that it is given, and keep nothing between steps.",
+    )
+    guess, inputs = true_guess(federation)
+    replayed = training.replay(federation.new_model(), guess, defences=[defence])
+    promise(
+        depends_on(replayed, inputs),
+        "An attacker must be able to differentiate through it, or it will look stronger than it "
+        "is. Where it detaches, use `x + (defended - x).detach()`.",
+    )
+
+
+def _flat(tensors: Params) -> torch.Tensor:
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
