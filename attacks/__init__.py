@@ -2,17 +2,24 @@
 
 from .attack import ATTACKS, Attack, Reconstruction
 from .choice import invert
+from .graphs import modality as _graphs  # noqa: F401
 from .graphs.matching import GraphMatching
 from .graphs.recovery import GraphRecovery
 from .graphs.row_space import node_membership
 from .graphs.scoring import score_graph
+from .images import modality as _images  # noqa: F401
 from .images.scoring import score_images
+from .modality import MODALITIES, Leakage, Modality, NotApplicableError
 
 __all__ = [
     "ATTACKS",
+    "MODALITIES",
     "Attack",
     "GraphMatching",
     "GraphRecovery",
+    "Leakage",
+    "Modality",
+    "NotApplicableError",
     "Reconstruction",
     "invert",
     "node_membership",

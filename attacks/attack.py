@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from harness.core.registry import Component, Registry
+from harness.modalities.inputs import Inputs
 from harness.observation import Observation
 
 UNKNOWN_LABEL = -1
@@ -20,13 +21,14 @@ class Reconstruction:
     """An attack's guess at the private data.
 
     Attributes:
-        inputs: Pixels in [0, 1], or node features.
+        inputs: The examples, in the data's own units, such as pixels in [0, 1].
         labels: One for each of them, in the form that the client's loss takes.
         method: The attack's name.
         mismatch: How far the guess's update is from the observed one. 0 is a perfect match.
         edge_index: The edges, for a graph.
         details: What else the attack found or chose, as JSON values. `details["ignored"]` lists,
             in sentences, what it was given and did not use.
+        description: What kind of data this is. `invert` sets it to the Observation's `inputs`.
     """
 
     inputs: Tensor
@@ -35,6 +37,7 @@ class Reconstruction:
     mismatch: float
     edge_index: Tensor | None = None
     details: dict[str, Any] = field(default_factory=dict)
+    description: Inputs | None = None
 
 
 class Budget:

@@ -12,7 +12,7 @@ from timing import describe_machine, print_table
 
 import harness
 import scenarios
-from scenarios.reports.formats import percent, size
+from scenarios.views.formats import percent, size
 
 COMMON = {
     "dataset": "fashion-mnist",

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from meta import Params
 
-from ..core.registry import Component, Registry
+from ..core.errors import InputError
+from ..core.randomness import torch_stream
+from ..core.registry import Component, Registry, SettingError
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
-from ..tasks.task import Task
+from ..tasks.task import Task, is_labelled
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -61,9 +63,30 @@ class LoadedData(ABC):
     def digest(self) -> str:
         """A hash of the content."""
 
+    def draw_victims(self, count: int, size: int, seed: int) -> tuple[list[Examples], Params]:
+        """For `invert`: `count` clients of `size` examples, and public knowledge beside them."""
+        rows = is_labelled(self.row_labels).nonzero()[:, 0]
+        chosen = rows[victim_rows(len(rows), count, size, seed, f"training {self.inputs.noun}s")]
+        return [self.shard(own) for own in chosen], self.public_knowledge()
+
+    def normalised(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "LoadedData":
+        """The same data, for a model that was trained with this normalisation."""
+        raise SettingError("mean" if mean else "std", "this applies only to images.")
+
     def partition_facts(self, shards: Sequence[np.ndarray]) -> dict[str, Any]:
         """JSON values on what is lost or shared when clients hold these rows."""
         return {}
+
+
+def victim_rows(available: int, count: int, size: int, seed: int, what: str) -> Tensor:
+    """Distinct numbers below `available`: `size` for each of `count` victims."""
+    if count * size > available:
+        raise InputError(
+            f"victims: they need {count * size} {what}, and there are {available}. "
+            "Lower --victims or --examples."
+        )
+    order = torch.randperm(available, generator=torch_stream(seed, "victims"))
+    return order[: count * size].view(count, size)
 
 
 def digest_of(*tensors: Tensor) -> str:
@@ -79,6 +102,8 @@ class Dataset(Component):
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of a federation that suit this data. The user's own are laid over them."""
+    victim_defaults: ClassVar[Mapping[str, Any]] = {}
+    """Those of `invert`, beside the model that `defaults` names."""
     breadth: ClassVar[int] = 0
     """How much `recognise` accepts. Narrower datasets are asked first, and of equals the latest."""
 

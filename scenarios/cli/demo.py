@@ -20,9 +20,11 @@ def demo(
 
     from ..fewshot.config import MamlConfig
     from ..fewshot.run import meta_train
+    from ..reports.attack_table import attack_table
     from ..reports.maml_section import maml_table
-    from ..reports.tables import attack_table, federation_table
-    from ..runs.victims import VictimsConfig, observe_victims
+    from ..reports.tables import federation_table
+    from ..victims.config import VictimsConfig
+    from ..victims.observe import observe_victims
 
     config = harness.FederationConfig(
         dataset="photos",

@@ -91,7 +91,7 @@ def invert(
     import scenarios
     from harness.core.plugins import load_files
 
-    from ..reports.tables import attack_table
+    from ..reports.attack_table import attack_table
     from ..runs.audit import AuditSettings
 
     load_files(settings.pop("plugins", ()))
@@ -123,8 +123,9 @@ def _new_run(
     from harness.channel.channel import Channel
 
     from ..runs.audit import check_has_channel
-    from ..runs.imported import CheckpointsConfig, observe_checkpoints
-    from ..runs.victims import VictimsConfig, observe_victims
+    from ..victims.config import VictimsConfig
+    from ..victims.imported import CheckpointsConfig, observe_checkpoints
+    from ..victims.observe import observe_victims
 
     if "after" in settings:
         for key in VictimsConfig.model_fields.keys() - CheckpointsConfig.model_fields:
@@ -144,7 +145,7 @@ def _saved_run(
     source: Path, settings: Settings, attack: "AuditSettings", out: Path | None, overwrite: bool
 ) -> "RunFolder":
     from ..runs.folder import RunFolder
-    from ..runs.imported import import_observation
+    from ..victims.imported import import_observation
 
     for key in sorted(settings.keys() - {"model"}):
         raise InputError(f"{key}: this does not apply to a saved observation.")

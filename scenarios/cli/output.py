@@ -8,7 +8,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from ..reports.tables import Table
+from ..views.table import Table
 
 
 def print_table(table: Table) -> None:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from harness.core.errors import RunError
 
-from ..reports.tables import Table
+from ..views.table import Table
 from . import options
 from .output import print_report_path, print_table
 from .settings import gather

@@ -4,8 +4,8 @@ from itertools import accumulate
 from typing import Any
 
 from ..runs.folder import RunFolder
-from .figures import data_uri, line_chart
-from .formats import metric_names, metric_title
+from ..views.figures import data_uri, line_chart
+from ..views.formats import metric_names, metric_title
 from .tables import Table, federation_table
 from .threat import component_text, counted
 

@@ -9,8 +9,8 @@ from matplotlib.ticker import PercentFormatter
 from harness.core.storage import read_json
 
 from ..runs.folder import RunFolder
-from .figures import COLOURS, data_uri, line_chart, new_axes
-from .tables import Table
+from ..views.figures import COLOURS, data_uri, line_chart, new_axes
+from ..views.table import Table
 from .threat import component_text, counted
 
 Row = dict[str, Any]

@@ -10,7 +10,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from harness.core.storage import write_atomically
 
 from ..runs.folder import RunFolder
-from . import formats
+from ..views import formats
+from ..views.figures import data_uri
 from .attack_section import attack_section
 from .federation_section import federation_section
 from .maml_section import maml_section
@@ -27,6 +28,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     pages.filters.update(number=formats.number, percent=formats.percent, size=formats.size)
+    pages.filters["data_uri"] = data_uri
     pages.filters["pretty"] = lambda value: json.dumps(value, indent=2, ensure_ascii=False)
     return pages.get_template(template).render(**values)
 

@@ -15,15 +15,13 @@ from harness.core.storage import check_format, read_json, write_atomically
 
 from ..runs.folder import RunFolder
 from ..studies.verdicts import INCONCLUSIVE, LEAKS, RESISTED, why_inconclusive
-from .figures import COLOURS, data_uri, new_axes
-from .formats import number
+from ..views.figures import COLOURS, data_uri, new_axes
 from .study_tables import (
-    MEASURES,
     Row,
     as_csv,
     as_latex,
     caption,
-    leakage_format,
+    measures_of,
     study_table,
     varying_axes,
     with_interval,
@@ -46,6 +44,9 @@ def study_section(run: RunFolder) -> dict[str, Any]:
     results = read_json(file)
     check_format(results, file)
     rows = results["cells"]
+    for row in rows:
+        # Before modalities were recorded, there were these two.
+        row.setdefault("modality", "graph" if "feature_f1" in (row["measures"] or ()) else "images")
     write_atomically(run.path / "results.csv", as_csv(rows))
     write_atomically(run.path / "table.tex", as_latex(rows))
     remove_figures(run.path)
@@ -65,7 +66,7 @@ def remove_figures(study: Path) -> None:
 
 def _charts(rows: list[Row], folder: Path) -> dict[str, str]:
     datasets: dict[str, list[Row]] = {}
-    for row in filter(lambda row: row["figures"], rows):
+    for row in filter(lambda row: row["figures"] and row["figures"]["leakage"], rows):
         datasets.setdefault(row["labels"]["dataset"], []).append(row)
     charts = {}
     for index, (dataset, own) in enumerate(datasets.items(), 1):
@@ -80,7 +81,7 @@ def _charts(rows: list[Row], folder: Path) -> dict[str, str]:
 
 def _trade_off(rows: list[Row], cost: str) -> Figure:
     title = "Test accuracy" if cost == "accuracy" else "Sent by clients"
-    figure, axes = new_axes(title, f"Leakage: {MEASURES[rows[0]['measures'][0]]}")
+    figure, axes = new_axes(title, f"Leakage: {measures_of(rows[0])[0].title}")
     unnamed = set(_STYLES)
     for row in rows:
         x, y, verdict = row["figures"][cost], row["figures"]["leakage"], row["verdict"]
@@ -140,17 +141,17 @@ def _cell(run: RunFolder, row: Row, control: Row, axes: list[str]) -> dict[str, 
         notes.append(why_inconclusive(row, control) or "")
     if row["replies_left_out"]:
         notes.append(f"{row['replies_left_out']} faulty replies were left out of their rounds.")
-    if figures := row["figures"]:
-        main, second = (MEASURES[name] for name in row["measures"])
-        show = leakage_format(row)
-        rounds = ", ".join(
-            f"{show(value)} in round {r}" for r, value in figures["by_round"].items()
+    figures = row["figures"] or {}
+    if figures.get("leakage"):
+        main, second = measures_of(row)
+        rounds = ", ".join(f"{main.show(v)} in round {r}" for r, v in figures["by_round"].items())
+        own, baseline = (
+            with_interval(figures[k], second.show) for k in ("second", "second_baseline")
         )
-        scores = (with_interval(figures[key], number) for key in ("second", "second_baseline"))
         notes.append(
-            "{}: {}. {}: {}, beside a baseline of {}.".format(main, rounds, second, *scores)
+            f"{main.title}: {rounds}. {second.title}: {own}, beside a baseline of {baseline}."
         )
-        if figures["no_epsilon"]:
-            notes.append(f"There is no epsilon: {figures['no_epsilon']}")
+    if figures.get("no_epsilon"):
+        notes.append(f"There is no epsilon: {figures['no_epsilon']}")
     title = ", ".join(row["labels"][axis] for axis in axes or row["labels"])
     return row | {"title": title, "notes": notes, "pictures": pictures}

@@ -4,15 +4,14 @@ import csv
 import io
 import re
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-from .formats import MISSING, number, percent, rounded_up, size
-from .tables import Table
+from ..views.formats import MISSING, percent, rounded_up, size
+from ..views.table import Table
+from ..views.view import Measure, view_named
 
 Row = dict[str, Any]
 
-MEASURES = {"psnr": "PSNR, dB", "ssim": "SSIM", "feature_f1": "Feature F1", "edge_f1": "Edge F1"}
 _INTERVALS = (
     *("accuracy", "personal_accuracy", "bytes_up"),
     *("leakage", "baseline", "second", "second_baseline"),
@@ -48,7 +47,7 @@ def varying_axes(rows: list[Row]) -> list[str]:
 def study_table(rows: list[Row]) -> Table:
     """Axes that do not vary are left out."""
     axes = varying_axes(rows)
-    names = {MEASURES[row["measures"][0]] for row in rows if row["measures"]}
+    names = {measures_of(row)[0].title for row in rows if row["measures"]}
     header = [
         *("#", *(axis.capitalize() for axis in axes), "Accuracy", "Personal", "Sent", "Epsilon"),
         *(" or ".join(sorted(names)) or "Leakage", "Worst", "Baseline", "Broken", "Verdict"),
@@ -57,8 +56,9 @@ def study_table(rows: list[Row]) -> Table:
     return Table("Results", header, body)
 
 
-def leakage_format(row: Row) -> Callable[[float | None], str]:
-    return partial(number, digits=1 if row["measures"][0] == "psnr" else 2)
+def measures_of(row: Row) -> list[Measure]:
+    """Those that stand for leakage: the main one, and the second."""
+    return [view_named(row["modality"]).measure(key) for key in row["measures"]]
 
 
 def with_interval(value: Row | None, show: Callable[[float], str]) -> str:
@@ -76,16 +76,18 @@ def _figures(row: Row) -> list[str]:
             *[MISSING] * 6,
             *ending,
         ]
-    show = leakage_format(row)
+    leakage = [MISSING] * 3
+    if figures["leakage"]:
+        show = measures_of(row)[0].show
+        others = figures["worst"], figures["baseline"]["mean"]
+        leakage = [with_interval(figures["leakage"], show), *map(show, others)]
     epsilon = figures["epsilon"]
     return [
         with_interval(figures["accuracy"], percent),
         with_interval(figures["personal_accuracy"], percent),
         size(figures["bytes_up"]["mean"]),
         "none" if epsilon is None else f"{rounded_up(epsilon)} ({figures['privacy_unit']})",
-        with_interval(figures["leakage"], show),
-        show(figures["worst"]),
-        show(figures["baseline"]["mean"]),
+        *leakage,
         *ending,
     ]
 
@@ -103,6 +105,7 @@ def caption(rows: list[Row]) -> str:
             f"Epsilon is for delta {delta:g} and the unit shown, and covers the messages alone."
             for delta in sorted(deltas)
         ),
+        *dict.fromkeys(row.get("not_applicable") for row in rows),
     ]
     return " ".join(filter(None, sentences))
 

@@ -5,7 +5,6 @@ from typing import Any
 from attacks.replay import approximations
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
-from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from harness.training.rules import RULES
 
@@ -22,8 +21,8 @@ def threat_model(observation: Observation) -> list[str]:
         sentences.append(
             f"The message is the weighted sum of {counted(len(observation.clients), 'client')}, as "
             "under secure aggregation, and the attacker sees none of their own. It knows how they "
-            f"share those images ({', '.join(map(str, observation.clients))}). Each trained and "
-            "applied any defence by itself."
+            f"share those {observation.inputs.noun}s ({', '.join(map(str, observation.clients))}). "
+            "Each trained and applied any defence by itself."
         )
     stages = [component_text(DEFENCES.describe(defence)) for defence in channel.defences]
     sentences.append(
@@ -43,7 +42,8 @@ def threat_model(observation: Observation) -> list[str]:
 
 def _client(observation: Observation) -> str:
     inputs, training = observation.inputs, observation.training
-    data = counted(inputs.count, "image") if isinstance(inputs, ImageInput) else "a graph"
+    count = inputs.known_count
+    data = counted(count, inputs.noun) if count else f"some number of {inputs.noun}s"
     mode = "train mode" if observation.model.training else "eval mode"
     if others := sum(m.training != observation.model.training for m in observation.model.modules()):
         mode += f" but for {counted(others, 'module')}"

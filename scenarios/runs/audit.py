@@ -16,6 +16,7 @@ import attacks
 from attacks.attack import ATTACKS, Attack
 from attacks.ignored import unmodelled_channel
 from attacks.images.perceptual import perceptual_metric
+from attacks.modality import NotApplicableError, modality_name, modality_named
 from harness.channel.channel import Channel
 from harness.channel.messages import joined
 from harness.channel.payload import fingerprint
@@ -25,24 +26,20 @@ from harness.core.plugins import defining_files
 from harness.core.registry import Component
 from harness.core.storage import (
     FORMAT_VERSION,
-    check_format,
-    load_tensors,
-    read_json,
-    save_tensors,
     write_atomically,
     write_json,
 )
 from harness.models.state import trainable_parameters
 from harness.observation import Observation
-from meta import Params
 from meta.params import LossFunction
 
-from ..reports.comparison import comparison_png, is_graph
 from ..reports.threat import threat_model
+from ..views.view import Comparison, view_named
 from .captures import load_observation, load_truth
 from .folder import RunFolder, locked
 from .progress import progress_bar
 from .provenance import code_hashes
+from .records import Record, read_record, write_record
 
 
 class AuditSettings(Component):
@@ -147,88 +144,71 @@ class _Job:
         self.record = self.folder / "result.json"
         self.tensors = self.folder / "reconstruction.safetensors"
 
-    def finished(self) -> tuple[dict[str, Any], attacks.Reconstruction] | None:
+    def finished(self) -> Record | None:
         """The stored attack, if it ran to its end on this very observation."""
         if not (self.record.exists() and self.tensors.exists()):
             return None
-        result = read_json(self.record)
-        check_format(result, self.record)
+        result, found = read_record(self.folder)
         if result.get("observation_sha256") != self.digest or result["details"].get("interrupted"):
             return None
-        found, _ = load_tensors(self.tensors, "reconstruction")
-        return result, attacks.Reconstruction(
-            found["inputs"],
-            found["labels"],
-            result["method"],
-            result["mismatch"],
-            found.get("edge_index"),
-            result["details"],
-        )
+        return result, found
 
     def attack(
         self, observation: Observation, method: Attack | None, progress: Callable[[float], None]
-    ) -> tuple[dict[str, Any], attacks.Reconstruction]:
+    ) -> Record:
         start = time.monotonic()
-        found = attacks.invert(
-            _as_if_dense(observation) if self.settings["naive"] else observation,
-            seconds=self.settings["seconds"],
-            seed=self.settings["seed"],
-            method=method,
-            progress=progress,
-        )
-        if self.settings["naive"]:
-            ignored = [*found.details.get("ignored", ()), *unmodelled_channel(observation, False)]
-            found = dataclasses.replace(found, details=found.details | {"ignored": ignored})
+        found, outcome = None, {"method": None, "mismatch": None, "details": {}}
+        try:
+            found = attacks.invert(
+                _as_if_dense(observation) if self.settings["naive"] else observation,
+                seconds=self.settings["seconds"],
+                seed=self.settings["seed"],
+                method=method,
+                progress=progress,
+            )
+        except NotApplicableError as reason:
+            outcome["not_applicable"] = str(reason)
+        else:
+            outcome = {"method": found.method, "mismatch": found.mismatch, "details": found.details}
+            if self.settings["naive"]:
+                ignored = [
+                    *found.details.get("ignored", ()),
+                    *unmodelled_channel(observation, False),
+                ]
+                outcome["details"] = found.details | {"ignored": ignored}
         result = {
             "format_version": FORMAT_VERSION,
             "observation": self.name,
             "folder": self.folder.name,
             "observation_sha256": self.digest,
+            "modality": modality_name(observation.inputs),
             "settings": self.settings,
-            "method": found.method,
+            **outcome,
             "device": str(next(observation.model.parameters()).device),
             "seconds": time.monotonic() - start,
-            "mismatch": found.mismatch,
-            "details": found.details,
             "bytes": len(observation.payload),
             "threat_model": threat_model(observation),
             "scores": None,
         }
-        tensors = {"inputs": found.inputs, "labels": found.labels}
-        if found.edge_index is not None:
-            tensors["edge_index"] = found.edge_index
-        # The record goes first and comes back last, so it never describes another's tensors.
-        self.record.unlink(missing_ok=True)
-        save_tensors(self.tensors, "reconstruction", tensors, {})
-        write_json(self.record, result)
+        write_record(self.folder, result, found)
         return result, found
 
     def score(
-        self, result: dict[str, Any], found: attacks.Reconstruction, *, lpips: bool
+        self, result: dict[str, Any], found: attacks.Reconstruction | None, *, lpips: bool
     ) -> dict[str, Any]:
         """The truth is opened only here, once the attack is over and stored."""
-        truth, _ = load_truth(self.run, self.name) or (None, None)
+        if found is None:
+            return result
+        truth, about = load_truth(self.run, self.name) or (None, {})
+        modality = modality_named(result["modality"])
+        score = modality.score_with_lpips if lpips else modality.score
         # Stored scores stand where the truth has since been taken away.
-        scores = result["scores"] if truth is None else _scores(found, truth, lpips)
-        write_atomically(self.folder / "comparison.png", comparison_png(found, truth, scores))
+        scores = result["scores"] if truth is None else score(found, truth)
+        compared = Comparison(found, truth, scores, about.get("class_names", ()))
+        if picture := view_named(result["modality"]).picture(compared):
+            write_atomically(self.folder / "comparison.png", picture)
         write_json(self.record, result | {"scores": scores})
         return result | {"scores": scores}
-
-
-def _scores(found: attacks.Reconstruction, truth: Params, lpips: bool) -> dict[str, Any]:
-    if is_graph(truth["inputs"]):
-        if lpips:
-            raise InputError("lpips: it scores images, and this is a graph.")
-        graph = truth["inputs"], truth["labels"], truth["edge_index"]
-        return attacks.score_graph(found, *graph, mean_features=truth["public/mean_features"])
-    return attacks.score_images(
-        found,
-        truth["inputs"],
-        truth["labels"],
-        mean_image=truth["public/mean_image"],
-        pool=truth.get("public/pool"),
-        lpips=lpips,
-    )
 
 
 def _as_if_dense(observation: Observation) -> Observation:

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from attacks.modality import modality_name, modality_named
 from harness.core.errors import InputError
 from harness.core.storage import load_tensors, save_tensors, under_prefix
-from harness.modalities.inputs import INPUTS
-from harness.models.architecture import MODELS
+from harness.modalities.inputs import INPUTS, Inputs
+from harness.models.architecture import MODELS, Architecture, Blueprint
 from harness.observation import Observation
 from meta import Params
 
 from .folder import RunFolder
-from .own_model import fitting_blueprint
 
 
 def save_capture(
@@ -23,7 +23,8 @@ def save_capture(
 ) -> None:
     """`about` describes the truth: its `class_names` and `credit`."""
     if truth is not None:
-        truth = _without_victims_in_pool(truth)
+        about["modality"] = modality_name(observation.inputs)
+        truth = modality_named(about["modality"]).without_victims_in_public(truth)
         save_tensors(run.path / "truth" / f"{name}.safetensors", "truth", truth, about)
     observation.save(run.path / "observations" / f"{name}.safetensors")
 
@@ -56,12 +57,17 @@ def load_observation(
     )
 
 
-def _without_victims_in_pool(truth: Params) -> Params:
-    """A dataset may hold one picture in both of its splits."""
-    if "public/pool" not in truth:
-        return truth
-    pool = truth["public/pool"].cpu()
-    pixels = (pool / 255 if pool.dtype == torch.uint8 else pool).flatten(1).float()
-    victims = truth["inputs"].cpu().flatten(1).float()
-    differences = torch.cdist(pixels, victims, p=float("inf"))
-    return truth | {"public/pool": pool[(differences > 1e-6).all(1)]}
+def fitting_blueprint(
+    architecture: Architecture, inputs: Inputs, weights: Params, classes: int = 10
+) -> Blueprint:
+    """With as many classes as `weights` have, where the architecture takes that number."""
+
+    def with_classes(count: int) -> Blueprint:
+        return Blueprint(architecture=architecture, inputs=inputs, classes=count)
+
+    if weights:
+        for name, own in with_classes(classes).build().state_dict().items():
+            stored = weights.get(name, own)
+            if own.dim() and stored.dim() and len(own) == classes != len(stored) > 0:
+                return with_classes(len(stored))
+    return with_classes(classes)

@@ -22,7 +22,7 @@ from harness.observation import Observation
 from harness.tasks.task import TASKS
 from meta import Params
 
-from ..reports.formats import metric
+from ..views.formats import metric
 from .captures import save_capture
 from .folder import RunFolder, check_destination, writing_run
 from .progress import Advance, progress_bar

@@ -5,17 +5,19 @@ import math
 from torch import nn
 
 from harness.core.memory import check_memory
+from harness.modalities.inputs import Inputs
 
 # A pixel as a float, with the activations and gradients of a small convolutional network.
-_BYTES_PER_PIXEL = 128
+_BYTES_PER_NUMBER = 128
 _BYTES_PER_PROCESS = 2**29
 
 
-def check_images(count: int, shape: tuple[int, ...]) -> None:
-    """`count` images that one update is made of."""
-    each, size = math.prod(shape) * _BYTES_PER_PIXEL, "x".join(map(str, shape))
-    check_memory(each, f"shape: an image of {size}", "Give a smaller --shape or dataset.size.")
-    check_memory(count * each, f"examples: {count:,} images of {size}", "Lower --examples.")
+def check_examples(count: int, inputs: Inputs) -> None:
+    """`count` examples that one update is made of."""
+    shape, noun = inputs.example_shape, inputs.noun
+    each, size = math.prod(shape) * _BYTES_PER_NUMBER, "x".join(map(str, shape))
+    check_memory(each, f"shape: one {noun} of {size}", "Give a smaller --shape or dataset.size.")
+    check_memory(count * each, f"examples: {count:,} {noun}s of {size}", "Lower --examples.")
 
 
 def check_updates(count: int, model: nn.Module, setting: str) -> None:

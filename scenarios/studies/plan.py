@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attacks import Attack, invert
+from attacks.modality import modality_name
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
 from harness.channel.payload import fingerprint
@@ -39,10 +40,11 @@ _ATTACK_KEYS = ("method", "seconds", "seed")
 
 @dataclass(frozen=True)
 class Plan:
-    """Each cell's jobs, one for each seed, and the number of classes in its dataset."""
+    """Each cell's jobs, one for each seed, and its dataset's modality and number of classes."""
 
     jobs: dict[Cell, list[Job]]
     classes: dict[Cell, int]
+    modalities: dict[Cell, str]
     attack: AuditSettings
 
 
@@ -62,6 +64,7 @@ def plan(study: StudyConfig) -> Plan:
 
     datasets = _Datasets()
     classes: dict[Cell, int] = {}
+    modalities: dict[Cell, str] = {}
     jobs: dict[Cell, list[Job]] = {}
     owners: dict[str, Cell] = {}
     for cell in expand(study):
@@ -75,7 +78,7 @@ def plan(study: StudyConfig) -> Plan:
                 key = _training_key(federation, digest)
                 if checked.method and not cell.control and not jobs[cell]:
                     _try_out(checked.method, federation)
-            classes[cell] = len(data.class_names)
+            classes[cell], modalities[cell] = len(data.class_names), modality_name(data.inputs)
             if owners.setdefault(key, cell) is not cell:
                 raise SettingError("grid", f"{cell.title!r} repeats {owners[key].title!r}.")
             # Built-in components hold absolute paths, which a worker in another folder needs.
@@ -84,7 +87,7 @@ def plan(study: StudyConfig) -> Plan:
             }
             settings = cell.settings | located | {"seed": seed, "data": data_root(config.data)}
             jobs[cell].append(Job(key, seed, settings, attack, plugins, sources))
-    return Plan(jobs, classes, checked)
+    return Plan(jobs, classes, modalities, checked)
 
 
 @contextmanager

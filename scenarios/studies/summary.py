@@ -1,29 +1,19 @@
 """A cell's row: figures with intervals over seeds, and a verdict."""
 
 import math
-from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any
 
 from scipy.stats import t as student
 
+from attacks.modality import Leakage, modality_named
+
 from .cells import Cell
 from .jobs import Job, Outcome
 from .plan import Plan
-from .verdicts import INCONCLUSIVE, LEAKS, RESISTED, Row, is_broken, leaks, why_inconclusive
+from .verdicts import INCONCLUSIVE, LEAKS, RESISTED, Row, why_inconclusive
 
-
-@dataclass(frozen=True)
-class Measure:
-    """Which scores stand for leakage."""
-
-    main: str
-    worst: str
-    second: str
-
-
-_IMAGES = Measure("psnr", "most_leaked_psnr", "ssim")
-_GRAPHS = Measure("feature_f1", "feature_f1", "edge_f1")
+_OF_LEAKAGE = ("leakage", "baseline", "worst", "second", "second_baseline", "by_round")
 
 
 def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
@@ -33,37 +23,44 @@ def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
         row = rows[cell] = {"cell": number, "labels": cell.labels}
         control = rows[cell.control or cell]
         row["control"] = control["cell"]
-        row |= _figures({job: outcomes[job] for job in own})
-        scores = [result["scores"] for job in own for result in outcomes[job].attacks]
-        row["verdict"] = LEAKS if leaks(scores, plan.classes[cell]) else INCONCLUSIVE
+        row["modality"] = plan.modalities[cell]
+        row |= _figures({job: outcomes[job] for job in own}, row["modality"])
+        scores = [r["scores"] for job in own for r in outcomes[job].attacks if r["scores"]]
+        leaks = scores and modality_named(row["modality"]).leaks(scores, plan.classes[cell])
+        row["verdict"] = LEAKS if leaks else INCONCLUSIVE
         if row["verdict"] != LEAKS and not why_inconclusive(row, control):
             row["verdict"] = RESISTED
     return list(rows.values())
 
 
-def _figures(outcomes: dict[Job, Outcome]) -> Row:
+def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
     messages: list[Row] = [
         {"run": job.key, "seed": job.seed, "round": int(result["observation"].split("-")[1])}
         | result
         for job, outcome in outcomes.items()
         for result in outcome.attacks
     ]
-    measure = _GRAPHS if messages and "images" not in messages[0]["scores"] else _IMAGES
+    modality, scored = modality_named(modality_name), [m for m in messages if m["scores"]]
+    scores = [message["scores"] for message in scored]
     histories = [outcome.rounds for outcome in outcomes.values()]
     row: Row = {
         "runs": {str(job.seed): job.key for job in outcomes},
         "failures": {str(job.seed): o.error for job, o in outcomes.items() if o.error},
         "replies_left_out": sum(len(line["failures"]) for lines in histories for line in lines),
         "messages": len(messages),
-        "broken": sum(is_broken(message["scores"]) for message in messages),
+        "broken": sum(map(modality.is_broken, scores)),
+        "not_applicable": next(filter(None, (m.get("not_applicable") for m in messages)), None),
+        "blind_spot": modality.blind_spot(scores) if scores else None,
         "threat_model": messages[-1]["threat_model"] if messages else [],
-        "examples": _examples(messages, measure),
-        "measures": [measure.main, measure.second] if messages else None,
+        "examples": _examples(scored, modality.leakage) if scored else [],
+        "measures": [modality.leakage.main, modality.leakage.second] if scored else None,
         "figures": None,
     }
     # A mean of the seeds that survived would flatter the cell.
     if not row["failures"]:
-        row["figures"] = _costs(histories) | _leakage(list(outcomes.values()), messages, measure)
+        row["figures"] = _costs(histories) | dict.fromkeys(_OF_LEAKAGE)
+        if scored and len(scored) == len(messages):
+            row["figures"] |= _leakage(list(outcomes.values()), messages, modality.leakage)
     return row
 
 
@@ -78,7 +75,7 @@ def _costs(histories: list[list[Row]]) -> Row:
     }
 
 
-def _leakage(outcomes: list[Outcome], messages: list[Row], measure: Measure) -> Row:
+def _leakage(outcomes: list[Outcome], messages: list[Row], measure: Leakage) -> Row:
     def over_seeds(key: str) -> Row | None:
         return _interval([_mean([a["scores"][key] for a in o.attacks]) for o in outcomes])
 
@@ -96,7 +93,7 @@ def _leakage(outcomes: list[Outcome], messages: list[Row], measure: Measure) -> 
     }
 
 
-def _examples(messages: list[Row], measure: Measure) -> list[Row]:
+def _examples(messages: list[Row], measure: Leakage) -> list[Row]:
     """Of each captured round, the message that leaked most."""
     ranked = sorted(
         messages, key=lambda message: (message["round"], message["scores"][measure.worst])

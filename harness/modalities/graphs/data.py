@@ -1,7 +1,7 @@
 """A graph in memory, and what each client of a federation gets of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,15 @@ from torch import Tensor
 from meta import Params
 
 from ...core.errors import InputError
+from ...core.randomness import numpy_stream
+from ...core.registry import SettingError
 from ...data.dataset import LoadedData, digest_of
 from ...tasks.task import IGNORED
+from ..examples import Examples
 from .examples import GraphExamples
 from .inputs import GraphInput
+
+VICTIM_NODES = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +75,23 @@ class GraphData(LoadedData):
             "class_shares": counts / counts.sum(),
         }
 
+    def draw_victims(self, count: int, size: int, seed: int) -> tuple[list[Examples], Params]:
+        """Each holds a breadth-first sample of `size` nodes, with all their labels."""
+        labelled = replace(self, train=self.labels != IGNORED)
+        centres, nodes = int(labelled.train.sum()), len(self.labels)
+        if count > centres:
+            raise SettingError("victims", f"each needs a labelled node, and there are {centres:,}.")
+        if size > max(nodes, VICTIM_NODES):
+            raise SettingError("examples", f"the graph has only {nodes:,} nodes.")
+        samples = labelled.neighbourhoods(count, size, numpy_stream(seed, "victims"))
+        return [labelled.shard(torch.from_numpy(rows)) for rows in samples], self.public_knowledge()
+
+    def neighbourhoods(self, count: int, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Up to `size` nodes, found breadth first, around each of `count` training nodes."""
+        adjacency = self.adjacency()
+        centres = rng.choice(np.flatnonzero(self.train.numpy()), count, replace=False).tolist()
+        return [_around(centre, size, adjacency, rng) for centre in centres]
+
     def partition_facts(self, shards: Sequence[np.ndarray]) -> dict[str, Any]:
         """An edge is cut if no client holds both its ends. Its two directions count as one."""
         ends = self.edge_index.sort(0).values
@@ -99,3 +121,17 @@ class GraphData(LoadedData):
 
     def _in_whole_graph(self, chosen: Tensor) -> GraphExamples:
         return GraphExamples.of(self.features, self.edge_index, self.labels.where(chosen, IGNORED))
+
+
+def _around(
+    centre: int, size: int, adjacency: sparse.csr_array, rng: np.random.Generator
+) -> np.ndarray:
+    found, seen = [centre], {centre}
+    for node in found:
+        if len(found) >= size:
+            break
+        neighbours = adjacency.indices[adjacency.indptr[node] : adjacency.indptr[node + 1]]
+        new = [other for other in rng.permutation(neighbours).tolist() if other not in seen]
+        found += new
+        seen.update(new)
+    return np.sort(found[:size])

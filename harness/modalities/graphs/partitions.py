@@ -2,7 +2,6 @@
 
 import numpy as np
 from pydantic import PositiveInt
-from scipy import sparse
 
 from ...core.errors import InputError
 from ...data.dataset import LoadedData
@@ -44,28 +43,12 @@ class Neighbourhood(Partition):
 
     def split(self, data: LoadedData, clients: int, rng: np.random.Generator) -> list[np.ndarray]:
         graph = _graph(data, self)
-        labelled = np.flatnonzero(graph.train.numpy())
-        if clients > len(labelled):
+        if clients > (labelled := int(graph.train.sum())):
             raise InputError(
                 f"clients: {clients} neighbourhoods need a training node each at their centre, and "
-                f"the graph has {len(labelled)}."
+                f"the graph has {labelled}."
             )
-        adjacency = graph.adjacency()
-        centres = rng.choice(labelled, clients, replace=False).tolist()
-        return [self._around(centre, adjacency, rng) for centre in centres]
-
-    def _around(
-        self, centre: int, adjacency: sparse.csr_array, rng: np.random.Generator
-    ) -> np.ndarray:
-        found, seen = [centre], {centre}
-        for node in found:
-            if len(found) >= self.nodes:
-                break
-            neighbours = adjacency.indices[adjacency.indptr[node] : adjacency.indptr[node + 1]]
-            new = [other for other in rng.permutation(neighbours).tolist() if other not in seen]
-            found += new
-            seen.update(new)
-        return np.sort(found[: self.nodes])
+        return graph.neighbourhoods(clients, self.nodes, rng)
 
 
 def _graph(data: LoadedData, partition: Partition) -> GraphData:

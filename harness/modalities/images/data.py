@@ -1,7 +1,7 @@
 """An image dataset in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ from torch import Tensor
 from meta import Params
 
 from ...core.errors import InputError
-from ...data.dataset import LoadedData, digest_of
+from ...data.dataset import LoadedData, digest_of, victim_rows
+from ..examples import Examples
 from .examples import ImageExamples
 from .inputs import ImageInput
 
@@ -77,6 +78,17 @@ class ImageData(LoadedData):
 
     def public_knowledge(self) -> Params:
         return image_knowledge(self.test)
+
+    def draw_victims(self, count: int, size: int, seed: int) -> tuple[list[Examples], Params]:
+        """Test images, which a checkpoint has not seen. The training images stand for public."""
+        chosen = victim_rows(len(self.test), count, size, seed, "test images")
+        return [self.test.subset(rows) for rows in chosen], image_knowledge(self.train)
+
+    def normalised(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "ImageData":
+        usual = self.inputs
+        inputs = ImageInput(usual.shape, 1, mean or usual.mean, std or usual.std)
+        train, test = (replace(split, inputs=inputs) for split in (self.train, self.test))
+        return replace(self, train=train, test=test)
 
     def digest(self) -> str:
         return digest_of(self.train.images, self.train.labels, self.test.images, self.test.labels)

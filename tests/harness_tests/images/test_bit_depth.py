@@ -13,7 +13,7 @@ from harness.data.dataset import DATASETS
 from harness.modalities.images.datasets.files import read_images
 from scenarios.fewshot.sources.folders import FolderTasks
 from scenarios.fewshot.tasks import TaskShape
-from scenarios.runs.own_images import read_own_images
+from scenarios.victims.own_images import read_own_images
 
 SHADES = np.array([[0, 51], [204, 255]])
 

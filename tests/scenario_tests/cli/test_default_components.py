@@ -8,8 +8,8 @@ import scenarios
 from harness import FederationConfig, InputError
 from harness.core.settings import laid_over
 from scenarios.cli.settings import gather
-from scenarios.runs.victims import VictimsConfig
 from scenarios.studies.cells import expand
+from scenarios.victims.config import VictimsConfig
 
 GRAPH = {"dataset": "generated-graph"}
 

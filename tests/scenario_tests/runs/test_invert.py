@@ -18,7 +18,8 @@ import scenarios
 from harness import ImageInput, LocalTraining, Observation
 from scenarios.cli import main
 from scenarios.reports.threat import threat_model
-from scenarios.runs.victims import VictimsConfig, observe_victims
+from scenarios.victims.config import VictimsConfig
+from scenarios.victims.observe import observe_victims
 
 NET = """
 from torch import nn

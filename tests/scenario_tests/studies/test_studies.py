@@ -11,13 +11,16 @@ from scipy import stats
 import attacks
 import harness
 import scenarios
+from attacks import MODALITIES
 from harness import InputError
 from harness.federation.server import Server
 from scenarios.reports.study_tables import as_latex
 from scenarios.studies.cells import expand
 from scenarios.studies.jobs import Job
 from scenarios.studies.plan import plan
-from scenarios.studies.verdicts import is_broken, leaks, why_inconclusive
+from scenarios.studies.verdicts import why_inconclusive
+
+is_broken, leaks = MODALITIES.build("images").is_broken, MODALITIES.build("images").leaks
 
 NASTY = r"=1+<b>50% & $x_1$ \input{y}"
 STUDY = f"""
@@ -335,7 +338,7 @@ def test_likenesses_that_labels_and_luck_explain_are_no_leak():
 
 def test_only_a_fair_and_complete_test_is_resisted(finished):
     control, _, row = finished[1]
-    dense = {"measures": ["feature_f1", "edge_f1"], "figures": {"baseline": {"mean": 1.0}}}
+    dense = {"blind_spot": MODALITIES.build("graph").blind_spot([{"baseline_feature_f1": 1.0}])}
     assert why_inconclusive(row, control) is None
     assert "luck" in why_inconclusive(row | {"broken": 1}, control)
     assert "fewer messages" in why_inconclusive(row | {"messages": 7}, control)

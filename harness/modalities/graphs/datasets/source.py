@@ -14,7 +14,7 @@ from ....core.errors import InputError
 from ....core.randomness import numpy_stream
 from ....data.dataset import SPLIT_NAMES, Dataset
 from ....tasks.task import IGNORED
-from ..data import GraphData
+from ..data import VICTIM_NODES, GraphData
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,10 @@ class GraphDataset(Dataset):
         labels: Train on the "standard" split's labels, or on "all" outside validation and test.
     """
 
+    victim_defaults: ClassVar[Mapping[str, Any]] = {
+        "examples": VICTIM_NODES,
+        "training": {"batch_size": None},
+    }
     has_binary_words: ClassVar[bool] = False
     """Whether the features are a few ones among zeros, on which plain averaging is tuned."""
 

@@ -14,7 +14,8 @@ from harness.modalities.inputs import Inputs
 from harness.models.architecture import Architecture, Blueprint
 from harness.models.copying import copy_model
 from harness.models.weights import load_weights, read_weights
-from meta import Params
+
+from ..runs.captures import fitting_blueprint
 
 
 def _listed(value: Any) -> Any:
@@ -34,23 +35,7 @@ def _shape(value: Any) -> Any:
 Shape = Annotated[tuple[PositiveInt, PositiveInt, PositiveInt], BeforeValidator(_shape)]
 Mean = Annotated[tuple[float, ...], BeforeValidator(_listed)]
 Std = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_listed)]
-Labels = Annotated[tuple[int, ...], BeforeValidator(_listed)]
-
-
-def fitting_blueprint(
-    architecture: Architecture, inputs: Inputs, weights: Params, classes: int = 10
-) -> Blueprint:
-    """With as many classes as `weights` have, where the architecture takes that number."""
-
-    def with_classes(count: int) -> Blueprint:
-        return Blueprint(architecture=architecture, inputs=inputs, classes=count)
-
-    if weights:
-        for name, own in with_classes(classes).build().state_dict().items():
-            stored = weights.get(name, own)
-            if own.dim() and stored.dim() and len(own) == classes != len(stored) > 0:
-                return with_classes(len(stored))
-    return with_classes(classes)
+Labels = Annotated[tuple[int | float, ...], BeforeValidator(_listed)]
 
 
 def build_model(
@@ -83,9 +68,14 @@ def logits_of(model: nn.Module, inputs: ImageInput, pixels: Tensor) -> Tensor:
             f"model: it fails on images of shape {shape}: {error}. "
             "Give the shape that it takes, as in --shape 3x32x32."
         ) from error
-    if not isinstance(logits, Tensor) or logits.dim() != 2 or len(logits) != len(pixels):
+    if not isinstance(logits, Tensor) or logits.dim() not in (1, 2) or len(logits) != len(pixels):
         raise InputError(
-            "model: it must return a row of logits for each image. For another output or loss, "
-            "make the Observation in Python, with loss_fn."
+            "model: it must return a row of logits for each image. For another output, make the "
+            "Observation in Python, with loss_fn."
         )
-    return logits
+    return logits.reshape(len(pixels), -1)
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    if outside := labels[(labels < 0) | (labels >= classes)].tolist():
+        raise InputError(f"An image has label {outside[0]}, and the model has {classes} classes.")

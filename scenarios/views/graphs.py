@@ -1,7 +1,7 @@
-"""Pictures of recovered graphs."""
+"""How recovered graphs are shown."""
 
 from colorsys import hsv_to_rgb
-from typing import Any
+from typing import Any, ClassVar
 
 import networkx as nx
 import numpy as np
@@ -16,6 +16,8 @@ from attacks import Reconstruction
 from meta import Params
 
 from .figures import png_bytes
+from .formats import percent
+from .view import VIEWS, Cell, Comparison, Measure, Scores, View
 
 Edges = set[tuple[int, int]]
 
@@ -29,7 +31,33 @@ _EDGE_STYLES: dict[str, dict[str, Any]] = {
 }
 
 
-def graphs_png(found: Reconstruction, truth: Params | None, scores: dict[str, Any] | None) -> bytes:
+@VIEWS.register("graph")
+class GraphView(View):
+    heading = "What the messages leaked of their graphs"
+    measures: ClassVar[dict[str, Measure]] = {
+        "exact_nodes": Measure("Exact nodes (chance)", percent),
+        "feature_f1": Measure("Feature F1"),
+        "edge_f1": Measure("Edge F1"),
+        "edge_auc": Measure("Edge AUC"),
+        "label_accuracy": Measure("Labels", percent),
+        "exact_graph": Measure("Exact graph", percent),
+    }
+
+    def explanation(self, scores: list[Scores]) -> str:
+        return (
+            "Scores follow a one-to-one matching of nodes. In brackets is chance: what an attacker "
+            "gets who has no update, but is told how many nodes, words and edges there are, and "
+            "the commonest words and label."
+        )
+
+    def columns(self, scores: list[Scores]) -> dict[str, Cell]:
+        return {measure.title: measure.beside(key) for key, measure in self.measures.items()}
+
+    def picture(self, compared: Comparison) -> bytes:
+        return _graphs_png(compared.found, compared.truth, compared.scores)
+
+
+def _graphs_png(found: Reconstruction, truth: Params | None, scores: Scores | None) -> bytes:
     """The true graph beside the recovered one, on the same places, with errors in red."""
     if truth is None or scores is None:
         figure = Figure(figsize=(4.5, 4), layout="constrained")

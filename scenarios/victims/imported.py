@@ -17,14 +17,16 @@ from harness.models.copying import copy_model
 from harness.models.state import same_values, tracking_norms
 from harness.models.weights import load_weights
 from harness.observation import Observation
+from harness.tasks.classification import Classification
+from harness.tasks.task import TASKS, Task, check_class_numbers
 from harness.training.local import LocalTraining
 
-from .audit import check_has_channel
-from .captures import load_observation, save_capture
-from .folder import RunFolder, check_destination, writing_run
-from .own_model import Labels, Mean, Shape, Std, build_model, logits_of
-from .provenance import provenance
-from .sizes import check_images
+from ..runs.audit import check_has_channel
+from ..runs.captures import load_observation, save_capture
+from ..runs.folder import RunFolder, check_destination, writing_run
+from ..runs.provenance import provenance
+from ..runs.sizes import check_examples
+from .own_model import Labels, Mean, Shape, Std, build_model, check_labels, logits_of
 
 
 def import_observation(
@@ -65,6 +67,7 @@ class CheckpointsConfig(Component):
     training: LocalTraining = Field(default_factory=LocalTraining)
     mode: Literal["eval", "train"] | None = None
     labels: Labels | None = None
+    task: Annotated[Task, TASKS.field()] = Field(default_factory=Classification)
 
 
 def observe_checkpoints(
@@ -72,12 +75,14 @@ def observe_checkpoints(
 ) -> RunFolder:
     """Write the Observation of two checkpoints into a new run folder. It has no truth."""
     check_destination(Path(out), overwrite=overwrite)
-    check_images(config.examples, config.shape)
     inputs = ImageInput(config.shape, config.examples, config.mean, config.std)
+    check_examples(config.examples, inputs)
     model, blueprint = build_model(config.model, inputs, config.weights, classes=10)
-    classes = logits_of(model, inputs, torch.zeros(1, *inputs.shape)).shape[1]
-    for label in (label for label in config.labels or () if not 0 <= label < classes):
-        raise InputError(f"labels: one is {label}, and the model has {classes} classes.")
+    logits = logits_of(model, inputs, torch.zeros(1, *inputs.shape))
+    labels = None if config.labels is None else torch.tensor(config.labels)
+    if labels is not None and config.task.has_classes:
+        check_class_numbers(config.task, labels)
+        check_labels(labels, max(logits.shape[1], 2))  # One logit stands for two classes.
     after = copy_model(model)
     load_weights(after, config.after)
     moved = {
@@ -103,7 +108,8 @@ def observe_checkpoints(
         after,
         inputs,
         config.training,
-        labels=None if config.labels is None else torch.tensor(config.labels),
+        labels=labels,
+        loss_fn=config.task.loss_fn,
         statistics=statistics,
     )
     caveat = "The count and the training settings are as stated, and were not checked."

@@ -38,6 +38,7 @@ def read_own_images(
     shape: tuple[int, int, int] | None,
     class_names: Sequence[str] | None,
     generator: torch.Generator,
+    white: float | None = None,
 ) -> OwnImages:
     """`count` victims: drawn from class folders, or the first by name of loose images."""
     if shape is not None and shape[0] not in (1, 3):
@@ -56,10 +57,10 @@ def read_own_images(
         rows = [rows[at] for at in torch.randperm(len(rows), generator=generator)]
         files, labels = [file for file, _ in rows], torch.tensor([n for _, n in rows[:count]])
     # The victims decide the shape, and the others follow it.
-    victims = read_images(files[:count], shape and shape[1:], shape and shape[0])
+    victims = read_images(files[:count], shape and shape[1:], shape and shape[0], white)
     channels, height, width = victims.shape[1:]
     rest = files[count:][: min(MAX_POOL_IMAGES, 2**26 // victims[0].numel())]
-    others = read_images(rest, (height, width), channels) if rest else victims[:0]
+    others = read_images(rest, (height, width), channels, white) if rest else victims[:0]
     return OwnImages(victims, labels, others, names)
 
 

@@ -1,0 +1,75 @@
+"""Images: their default attack, their scores, and when they count as leaked."""
+
+from statistics import fmean
+
+import torch
+from scipy.stats import binom
+
+from harness.observation import Observation
+from meta import Params
+
+from ..attack import Budget, Reconstruction
+from ..modality import MODALITIES, Leakage, Modality, Scores
+from .scoring import score_images
+from .strongest import strongest
+
+_DECIBELS_OVER, _SSIM_OVER = 3.0, 0.2
+_NEAR_COPY_DECIBELS, _LUCK = 30.0, 0.01
+
+
+@MODALITIES.register("images")
+class Images(Modality):
+    """Pixels in [0, 1], scored by PSNR and SSIM beside the mean public image."""
+
+    leakage = Leakage("psnr", "most_leaked_psnr", "ssim")
+
+    def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        return strongest(observation, budget, seed)
+
+    def score(self, found: Reconstruction, truth: Params) -> Scores:
+        return _score(found, truth, lpips=False)
+
+    def score_with_lpips(self, found: Reconstruction, truth: Params) -> Scores:
+        return _score(found, truth, lpips=True)
+
+    def is_broken(self, scores: Scores) -> bool:
+        return bool(_likenesses(scores))
+
+    def leaks(self, messages: list[Scores], classes: int) -> bool:
+        found = [image for scores in messages for image in _likenesses(scores)]
+        if any(image["psnr"] >= _NEAR_COPY_DECIBELS for image in found):
+            return True
+        # A class's mean image has only that class's share of the pool to beat.
+        chances = [
+            (rivals := max(classes, 1) - 1 + len(scores["images"])) / (rivals + scores["pool_size"])
+            for scores in messages
+            for _ in scores["images"]
+        ]
+        return bool(found and binom.sf(len(found) - 1, len(chances), fmean(chances)) < _LUCK)
+
+    def without_victims_in_public(self, truth: Params) -> Params:
+        if "public/pool" not in truth:
+            return truth
+        pool = truth["public/pool"].cpu()
+        pixels = (pool / 255 if pool.dtype == torch.uint8 else pool).flatten(1).float()
+        victims = truth["inputs"].cpu().flatten(1).float()
+        differences = torch.cdist(pixels, victims, p=float("inf"))
+        return truth | {"public/pool": pool[(differences > 1e-6).all(1)]}
+
+
+def _score(found: Reconstruction, truth: Params, lpips: bool) -> Scores:
+    mean, pool = truth["public/mean_image"], truth.get("public/pool")
+    images, labels = truth["inputs"], truth["labels"]
+    return score_images(found, images, labels, mean_image=mean, pool=pool, lpips=lpips)
+
+
+def _likenesses(scores: Scores) -> list[Scores]:
+    return [
+        image
+        for image in scores["images"]
+        if image.get("identified", True)
+        and (
+            image["psnr"] >= image["baseline_psnr"] + _DECIBELS_OVER
+            or (image["ssim"] or 0) >= (image["baseline_ssim"] or 0) + _SSIM_OVER
+        )
+    ]

@@ -1,0 +1,52 @@
+"""The default attack on images."""
+
+from dataclasses import replace
+from typing import Any
+
+from harness.core.errors import InputError
+from harness.observation import Observation
+
+from ..attack import UNKNOWN_LABEL, Budget, Reconstruction
+from ..steps import replayable
+from .closed_form import ClosedForm, mismatch_of
+from .matching import GradientMatching
+
+_CLOSED_FORM_SHARE = 0.5
+
+
+def strongest(observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+    """The closed form where it is verified. Otherwise matching, unless it fits the update worse."""
+    share = Budget(budget.seconds and _CLOSED_FORM_SHARE * budget.seconds, None, budget.clock)
+    try:
+        solved = ClosedForm().run(observation, share, seed)
+    except InputError as reason:
+        return _noting(_match(observation, budget, seed), closed_form=str(reason))
+    if solved.details["verified"] or solved.details["interrupted"]:
+        budget.report(1)
+        return solved
+    try:
+        matched = _match(observation, budget, seed)
+    except KeyboardInterrupt:  # Matching had no guess yet.
+        return _noting(solved, interrupted=True)
+    # Measured again, since matching may have minimised another distance.
+    if _has_labels(solved) and solved.mismatch < (
+        mismatch_of(replayable(observation, budget.seconds), matched.inputs, matched.labels)
+        if _has_labels(matched)
+        else matched.mismatch
+    ):
+        return _noting(solved, interrupted=matched.details.get("interrupted", False))
+    return _noting(matched, closed_form="It was not verified, and fitted the update worse.")
+
+
+def _has_labels(found: Reconstruction) -> bool:
+    """Without labels that the loss accepts, a guess cannot be replayed."""
+    return found.labels.is_floating_point() or bool((found.labels != UNKNOWN_LABEL).any())
+
+
+def _match(observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+    left = budget.seconds and max(budget.seconds - budget.elapsed(), 1e-3)
+    return GradientMatching().run(observation, Budget(left, budget.report, budget.clock), seed)
+
+
+def _noting(found: Reconstruction, **details: Any) -> Reconstruction:
+    return replace(found, details=found.details | details)

@@ -1,0 +1,1 @@
+"""Observations that no federation here captured: of single clients, checkpoints or files."""
