@@ -5,7 +5,7 @@ from sklearn.metrics import f1_score, roc_auc_score
 from attacks import Reconstruction
 from attacks.graphs.scoring import score_graph
 from harness.core.errors import InputError
-from scenarios.reports.graphs import _colour
+from scenarios.views.graphs import _colour
 
 FEATURES = torch.tensor([[1.0, 1, 0, 0, 0], [0, 1, 1, 0, 0], [0, 0, 0, 1, 1], [0, 0, 0, 1, 1]])
 LABELS = torch.tensor([0, 1, 1, -100])
