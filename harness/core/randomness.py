@@ -44,7 +44,9 @@ def numpy_stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
 
 
 @contextmanager
-def borrowed_torch_generator(seed: int, device: torch.device | None = None) -> Iterator[None]:
+def borrowed_torch_generator(
+    seed: int, device: torch.device | None = None
+) -> Iterator[list[torch.Generator]]:
     """Seed torch's own generator inside the block, and hand it back as it was.
 
     Weight initialisation and dropout take no generator argument, so there is no other way.
@@ -58,7 +60,7 @@ def borrowed_torch_generator(seed: int, device: torch.device | None = None) -> I
     try:
         for generator in generators:
             generator.manual_seed(seed)
-        yield
+        yield generators
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)

@@ -29,9 +29,9 @@ class Cohort(Component):
         """Raise before anything is written, if this cannot run the federation."""
 
 
-COHORTS: Registry[Cohort] = Registry("engine", Cohort, built_in="harness.engines.ray")
+COHORTS: Registry[Cohort] = Registry("engine", Cohort, built_in="harness.engines.built_in")
 
 
-@COHORTS.register("embedded")
-class Embedded(Cohort):
+@COHORTS.register("sequential")
+class Sequential(Cohort):
     """In this process, one client at a time."""

@@ -45,10 +45,32 @@ class Client:
 
     def __call__(self, call: Call) -> Answer:
         try:
-            state = from_bytes(call.state)[0] if call.state else {}
+            state = _state_of(call)
             return self._train(call, state) if call.kind == "train" else self._adapt(call, state)
-        except Exception as error:  # A failed client is left out, and the others go on.
-            return Answer(error=f"{type(error).__name__}: {error}")
+        except Exception as error:
+            return _failed(error)
+
+    def send(
+        self, call: Call, result: ClientResult, examples: int, kept: Params | None = None
+    ) -> Answer:
+        """The answer of a client whose round came to `result`, and who keeps `kept` besides."""
+        try:
+            files, residual = encode(
+                call.broadcast,
+                self.federation.channel,
+                {n: t.detach().cpu() for n, t in joined(result.update, result.extras).items()},
+                self._tensors,
+                seed=derive_seed(self._config.seed, "channel", call.round, call.client),
+                residual=under_prefix("residual", _state_of(call)) or None,
+            )
+        except Exception as error:
+            return _failed(error)
+        state = with_prefix("algorithm", result.state) | with_prefix("residual", residual or {})
+        state |= kept or {}
+        # A state that has become empty must still replace the last one.
+        stored = to_bytes(state) if state or call.state else None
+        metrics = {name: float(value) for name, value in result.metrics.items()}
+        return Answer(files, examples, stored, metrics)
 
     def _train(self, call: Call, state: Params) -> Answer:
         federation, config, when = self.federation, self._config, (call.round, call.client)
@@ -56,6 +78,7 @@ class Client:
         training = federation.training_in(call.round)
         generator = torch_stream(config.seed, "training", *when)
         kept = under_prefix("optimizer", state)
+        losses: list[float] = []
 
         def train(weights: Params, examples: Examples, correction: Correction | None) -> Params:
             load_tensors_into(self._tensors, weights)
@@ -64,7 +87,7 @@ class Client:
                 optimizer.load_state_dict(unpack(kept))
                 for group in optimizer.param_groups:
                     group["lr"] = training.optimizer.learning_rate
-            training.run(
+            loss = training.run(
                 self._model,
                 examples,
                 loss_fn=federation.task.loss_fn,
@@ -73,6 +96,7 @@ class Client:
                 defences=config.defences,
                 correction=correction,
             )
+            losses.append(loss)
             if config.keep_optimizer_state:
                 kept.update(pack(optimizer.state_dict()))
             return {name: start - self._tensors[name] for name, start in weights.items()}
@@ -83,25 +107,10 @@ class Client:
         with self._playing(call, state, derive_seed(config.seed, "dropout", *when)):
             result = federation.algorithm.client_update(broadcast, own, examples, context)
         self._check(result, broadcast)
-
-        files, residual = encode(
-            call.broadcast,
-            federation.channel,
-            {n: t.detach().cpu() for n, t in joined(result.update, result.extras).items()},
-            self._tensors,
-            seed=derive_seed(config.seed, "channel", *when),
-            residual=under_prefix("residual", state) or None,
-        )
-        state = {
-            **with_prefix("optimizer", kept),
-            **with_prefix(_LOCAL, {name: self._tensors[name] for name in federation.local}),
-            **with_prefix("algorithm", result.state),
-            **with_prefix("residual", residual or {}),
-        }
-        # A state that has become empty must still replace the last one.
-        stored = to_bytes(state) if state or call.state else None
-        metrics = {name: float(value) for name, value in result.metrics.items()}
-        return Answer(files, len(examples), stored, metrics)
+        local = with_prefix(_LOCAL, {name: self._tensors[name] for name in federation.local})
+        if losses:
+            result = replace(result, metrics={"train_loss": losses[0], **result.metrics})
+        return self.send(call, result, len(examples), with_prefix("optimizer", kept) | local)
 
     def _adapt(self, call: Call, state: Params) -> Answer:
         """Score the global model on this client's held-out examples, before and after adapting."""
@@ -157,3 +166,12 @@ class Client:
                     "alone, so it was taken for a constant. Write to it in every training step, if "
                     "only with add_(0), and it will travel."
                 )
+
+
+def _state_of(call: Call) -> Params:
+    return from_bytes(call.state)[0] if call.state else {}
+
+
+def _failed(error: Exception) -> Answer:
+    """A client that fails is left out, and the others go on."""
+    return Answer(error=f"{type(error).__name__}: {error}")

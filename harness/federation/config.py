@@ -102,7 +102,7 @@ class FederationConfig(Channel):
         seed: The source of all randomness.
         data: The data folder. By default `$METAMONKEY_DATA`, else `./data`.
         device: Where models run.
-        engine: "embedded" runs clients in this process, "ray" on Flower's simulation engine.
+        engine: "embedded" picks "sequential" or "vectorised"; "ray" is Flower's simulation engine.
         ray_address: An existing Ray cluster to run on.
         plugins: Python files that register components of your own.
         threads: torch's, for each client. Weights repeat bit for bit only at equal counts.

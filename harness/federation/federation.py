@@ -36,6 +36,7 @@ class Federation:
         local: The names of those that each client keeps to itself.
         shared: The names of those that the server sends.
         fewest_examples: The smallest batch that the model trains on.
+        most_examples: The most that a client trains on in a round.
         caveats: Sentences on settings that may not do what the user expects.
     """
 
@@ -174,7 +175,7 @@ class Federation:
         examples = self.data.test_examples().subset(slice(2)).to(self.device)
         self.metrics = check_model(model, self.task, examples, self.blueprint.classes)
         largest = max(map(self.training_count, self.active.tolist()))
-        largest = min(largest, config.max_examples or largest)
+        self.most_examples = largest = min(largest, config.max_examples or largest)
         self.fewest_examples = fewest_examples(model, examples)
         self.training = with_whole_batches(self.training, self.fewest_examples, largest)
         self.roles = roles_in(model, self.task, examples, len(self.training.schedule(largest)))

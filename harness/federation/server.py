@@ -168,7 +168,9 @@ class Server:
             row |= personal_scores(self._ask(exchange, "personalise", broadcasts, tally))
         if self._withholds_statistics():
             load_tensors_into(self._tensors, self._unestimated)
-        if reported := mean_metrics(tally.metrics):
+        reported = mean_metrics(tally.metrics)
+        row["train_loss"] = reported.pop("train_loss", None)
+        if reported:
             row["client_metrics"] = reported
         if caveats := self._caveats(len(tally.metrics)):
             row["caveats"] = self._warn(caveats)

@@ -15,7 +15,17 @@ from ..tasks.task import TASKS, Task, is_labelled
 from ..training.local import LocalTraining
 
 _MOST_REHEARSED_STEPS = 16
-_ROW_KEYS = {"round", "loss", "metrics", "bytes_up", "epsilon", "delta", "clients", "failures"}
+_ROW_KEYS = {
+    "round",
+    "loss",
+    "train_loss",
+    "metrics",
+    "bytes_up",
+    "epsilon",
+    "delta",
+    "clients",
+    "failures",
+}
 
 
 @torch.no_grad()

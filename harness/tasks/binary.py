@@ -19,6 +19,7 @@ class Binary(Task):
     """
 
     has_classes = True
+    separable = True
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         losses = binary_cross_entropy_with_logits(*shaped_like(outputs, targets), reduction="none")

@@ -17,6 +17,7 @@ class Classification(Task):
     """Cross-entropy over a score for each class. Its metric is `accuracy`."""
 
     has_classes = True
+    separable = True
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         return cross_entropy(outputs, targets)

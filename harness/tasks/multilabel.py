@@ -17,6 +17,8 @@ class Multilabel(Task):
     Its metrics are `f1`, taken over all labels at once, and `accuracy`, the share of them right.
     """
 
+    separable = True
+
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
         return binary_cross_entropy_with_logits(*shaped_like(outputs, targets))
 

@@ -22,6 +22,8 @@ class Regression(Task):
             not given from its public test set. Elsewhere they are 0 and 1.
     """
 
+    separable = True
+
     mean: tuple[float, ...] | None = None
     std: tuple[PositiveFloat, ...] | None = None
 

@@ -32,6 +32,9 @@ class Task(Component):
 
     has_classes: ClassVar[bool] = False
     """Whether a target is one class number. Otherwise it is a real number, or a row of them."""
+    separable: ClassVar[bool] = False
+    """Whether the loss is the mean of each example's own, so that batches can be padded and masked.
+    A subclass with another loss does not inherit it."""
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:
@@ -60,6 +63,11 @@ class Task(Component):
     def loss_fn(self) -> LossFunction:
         """What clients minimise, and what their Observations record."""
         return self
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "loss" in vars(cls) and "separable" not in vars(cls):
+            cls.separable = False
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
         return self.loss(outputs, targets)

@@ -1,15 +1,17 @@
 """A client's steps, written once: the client runs them and the attacker replays them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt, field_validator
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 import meta
 from meta import Params
+from meta.ops.dispatch import unwrapped
 from meta.params import Batch, LossFunction
 
 from ..channel.defences import Defence
@@ -85,8 +87,8 @@ class LocalTraining(Component):
         secret: torch.Generator | None = None,
         defences: Sequence[Defence] = (),
         correction: Correction | None = None,
-    ) -> None:
-        """Train `model` in place.
+    ) -> float:
+        """Train `model` in place, and return the mean of the losses that its steps met.
 
         Args:
             model: In the mode that it is to train in.
@@ -98,7 +100,7 @@ class LocalTraining(Component):
             correction: `(weights, gradient) -> gradient`, applied before each step.
         """
         optimizer = optimizer or build_optimizer(model, self.optimizer)
-        params = trainable_parameters(model)
+        params, loss_fn = trainable_parameters(model), _Recording(loss_fn)
         loss: meta.LossGradient = _OwnGradient(model, loss_fn)
         if type(self.rule) is not Plain:
             loss = meta.LossGradient(model, loss_fn, dict(model.named_buffers()))
@@ -116,6 +118,7 @@ class LocalTraining(Component):
                     own.copy_(value)
         for parameter in params.values():
             parameter.grad = None
+        return loss_fn.mean()
 
     def replay(
         self,
@@ -196,3 +199,20 @@ class _OwnGradient(meta.LossGradient):
         # Not `backward`, which runs accumulation hooks that a replay would leave out.
         grads = torch.autograd.grad(loss, list(params.values()), allow_unused=True)
         return {name: grad for name, grad in zip(params, grads, strict=True) if grad is not None}
+
+
+class _Recording:
+    """A loss that keeps the mean of its values. Under `vmap`, each example's counts."""
+
+    def __init__(self, loss_fn: LossFunction) -> None:
+        self._loss_fn = loss_fn
+        self._values: list[Tensor] = []
+
+    def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
+        loss = self._loss_fn(outputs, targets)
+        self._values.append(unwrapped(loss.detach()))
+        return loss
+
+    def mean(self) -> float:
+        values = [value.reshape(-1) for value in self._values]
+        return float(torch.cat(values).float().mean()) if values else math.nan

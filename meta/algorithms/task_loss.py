@@ -42,7 +42,7 @@ class TaskLoss:
             return dict(shared)
         count = len(self.chunk.positions)
         return {
-            name: _laid_out(value).expand(count, *value.shape) for name, value in shared.items()
+            name: laid_out(value).expand(count, *value.shape) for name, value in shared.items()
         }
 
     def total(self, value: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class TaskLoss:
         return outputs
 
 
-def _laid_out(weight: Tensor) -> Tensor:
+def laid_out(weight: Tensor) -> Tensor:
     """A weight in the order that its gradients will come in, so that steps on it vectorise."""
     if weight.dim() == 2:
         return weight.t().contiguous().t()

@@ -34,7 +34,7 @@ def federate(
         list[int] | None,
         Option(metavar="CLIENT", help="Whose. By default the round's first. Repeatable."),
     ] = None,
-    engine: Annotated[str | None, Option(help="embedded or ray.")] = None,
+    engine: Annotated[str | None, Option(help="embedded, sequential, vectorised or ray.")] = None,
     ray_address: Annotated[str | None, Option(help="An existing Ray cluster to run on.")] = None,
     threads: Annotated[int | None, Option(help="torch's, for each client.")] = None,
     seed: options.Seed = None,

@@ -34,10 +34,8 @@ def _privacy_notes(last: dict[str, Any]) -> list[str]:
         "the hash of the data in provenance.json",
         "partition.safetensors, checkpoint/clients, truth and attacks",
         "anything granted to an attacker",
-        "clients' failures",
+        "clients' failures, and the losses and scores on their own data",
     ]
-    if "personal_clients" in last or "client_metrics" in last:
-        uncovered.append("the scores on clients' own data")
     if "cut_edges" in last:
         uncovered.append("the counts of edges, and the test scores, which clients' nodes shape")
     return [

@@ -63,7 +63,10 @@ class AsFlowerNodes(harness.Cohort):
         run_embedded(app, client_app(lambda _: client), count)
 
 
-@pytest.mark.parametrize("cohort", [harness.COHORTS.build("embedded"), AsFlowerNodes()])
+@pytest.mark.parametrize(
+    "cohort",
+    [*map(harness.COHORTS.build, ["embedded", "sequential", "vectorised"]), AsFlowerNodes()],
+)
 def test_cohorts(cohort):
     contracts.check_cohort(cohort)
 
