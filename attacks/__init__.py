@@ -1,6 +1,7 @@
 """Rebuild private data from an Observation, and score the result."""
 
 from .attack import ATTACKS, Attack, Reconstruction
+from .audits.audit import AUDITS, Audit, Case, Finding, Series
 from .choice import invert
 from .graphs import modality as _graphs  # noqa: F401
 from .graphs.matching import GraphMatching
@@ -13,14 +14,19 @@ from .modality import MODALITIES, Leakage, Modality, NotApplicableError
 
 __all__ = [
     "ATTACKS",
+    "AUDITS",
     "MODALITIES",
     "Attack",
+    "Audit",
+    "Case",
+    "Finding",
     "GraphMatching",
     "GraphRecovery",
     "Leakage",
     "Modality",
     "NotApplicableError",
     "Reconstruction",
+    "Series",
     "invert",
     "node_membership",
     "score_graph",

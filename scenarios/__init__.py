@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from harness.core.lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from .audits.run import audit as audit
     from .fewshot.config import MamlConfig as MamlConfig
     from .fewshot.experiment import Experiment as Experiment
     from .fewshot.run import meta_train as meta_train
     from .reports.pages import write_report as write_report
-    from .runs.audit import audit as audit
     from .runs.federate import federate as federate
     from .runs.folder import RunFolder as RunFolder
     from .studies.config import StudyConfig as StudyConfig
@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 __all__, __getattr__ = lazy_exports(
     __name__,
     {
+        "audits.run": ["audit"],
         "fewshot.config": ["MamlConfig"],
         "fewshot.experiment": ["Experiment"],
         "fewshot.run": ["meta_train"],
         "views.comparison": ["comparison_png"],
         "reports.pages": ["write_report"],
-        "runs.audit": ["audit"],
         "runs.federate": ["federate"],
         "runs.folder": ["RunFolder"],
         "studies.config": ["StudyConfig"],

@@ -17,7 +17,7 @@ from scenarios.cli import app
 
 PINNED = Path(__file__).with_name("fixtures") / "public-surface.txt"
 PACKAGES = ("meta", "harness", "attacks", "scenarios")
-MODULES = (*PACKAGES, "meta.optim", "harness.comfy", "harness.contracts")
+MODULES = (*PACKAGES, "meta.optim", "harness.comfy", "harness.contracts", "attacks.contracts")
 
 
 def is_ours(value):

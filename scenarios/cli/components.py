@@ -17,7 +17,7 @@ def components(
 ) -> None:
     """Show every component, with its settings and their defaults."""
     import harness
-    from attacks import ATTACKS
+    from attacks import ATTACKS, AUDITS
     from harness.core.plugins import load_files
     from harness.core.settings import plain_name
     from harness.data.partitions import PARTITIONS
@@ -42,6 +42,7 @@ def components(
         "aggregators": harness.AGGREGATORS,
         "engines": harness.COHORTS,
         "attacks": ATTACKS,
+        "audits": AUDITS,
         "maml-datasets": TASK_SOURCES,
         "maml-models": NETWORKS,
         "maml-algorithms": ALGORITHMS,

@@ -13,7 +13,7 @@ from .output import print_report_path, print_table
 from .settings import Settings, gather
 
 if TYPE_CHECKING:
-    from ..runs.audit import AuditSettings
+    from ..audits.settings import AuditSettings
     from ..runs.folder import RunFolder
 
 _INTERRUPTED = 130
@@ -36,8 +36,9 @@ def invert(
     shape: Annotated[str | None, Option(help="What the model takes, such as 3x32x32.")] = None,
     mean: Annotated[str | None, Option(help="Its normalisation, such as 0.49,0.48,0.45.")] = None,
     std: Annotated[str | None, Option(help="Likewise, such as 0.25.")] = None,
+    task: Annotated[str | None, Option(help="Such as regression or binary.")] = None,
     victims: Annotated[int | None, Option(help="How many updates to make and attack.")] = None,
-    examples: Annotated[int | None, Option(help="Images or nodes in each update.")] = None,
+    examples: Annotated[int | None, Option(help="How many are in each update.")] = None,
     lr: Annotated[float | None, Option(help="The client's learning rate.")] = None,
     batch_size: Annotated[int | None, Option(help="The client's batch size.")] = None,
     epochs: Annotated[int | None, Option(help="The client's passes over its images.")] = None,
@@ -68,6 +69,7 @@ def invert(
         "shape": shape,
         "mean": mean,
         "std": std,
+        "task": task,
         "victims": victims,
         "examples": examples,
         "training.optimizer.learning_rate": lr,
@@ -91,8 +93,8 @@ def invert(
     import scenarios
     from harness.core.plugins import load_files
 
-    from ..reports.attack_table import attack_table
-    from ..runs.audit import AuditSettings
+    from ..audits.settings import AuditSettings
+    from ..reports.attack_table import attack_table, audit_table
 
     load_files(settings.pop("plugins", ()))
     own = AuditSettings.model_fields
@@ -109,7 +111,9 @@ def invert(
         overwrite=overwrite,
         progress=True,
     )
-    print_table(attack_table(results))
+    if any(result["method"] for result in results) or not results[0].get("audits"):
+        print_table(attack_table(results))
+    print_table(audit_table(results))
     print_report_path(scenarios.write_report(run))
     if results[-1]["details"].get("interrupted"):
         print(f"Interrupted. The best so far is stored in {run.path}.", file=sys.stderr)
@@ -122,7 +126,7 @@ def _new_run(
     """The run, and the model that its settings resolve to."""
     from harness.channel.channel import Channel
 
-    from ..runs.audit import check_has_channel
+    from ..audits.settings import check_has_channel
     from ..victims.config import VictimsConfig
     from ..victims.imported import CheckpointsConfig, observe_checkpoints
     from ..victims.observe import observe_victims

@@ -12,6 +12,8 @@ from ..views.table import Table
 
 
 def print_table(table: Table) -> None:
+    if not table.rows:
+        return
     # As Text, so that brackets in a user's names are not read as markup.
     columns = (Column(Text(cell), overflow="fold") for cell in table.header)
     drawn = RichTable(*columns, title=Text(table.title), title_justify="left", box=box.SIMPLE_HEAD)

@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,14 @@ def gather(
     base: Settings | None = None,
 ) -> Settings:
     """`flags` go by dotted key, and those that are None were not given."""
+    pairs = [pair for override in overrides or () for pair in _dotted(_parsed(override))]
+    # A component before its settings, in whatever order they were typed.
+    pairs.sort(key=lambda pair: pair[0].removesuffix(".name").count("."))
     layers = (
         base or {},
         _nested(read_config(config)) if config else {},
         _nested({key: value for key, value in flags.items() if value is not None}),
-        # As one layer, so that a component and its settings may be typed in any order.
-        _stacked(_nested(_parsed(override)) for override in overrides or ()),
+        *(_nested({key: value}) for key, value in pairs),
     )
     return _stacked(layers)
 
@@ -42,6 +44,14 @@ def _nested(table: Settings) -> Settings:
             value = {part: value}
         layers.append(value)
     return _stacked(layers)
+
+
+def _dotted(table: Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and value:
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def _parsed(override: str) -> Settings:

@@ -53,7 +53,7 @@ def meta_train(
     with writing_run(
         path,
         "maml",
-        config.model_dump(mode="json"),
+        config,
         provenance(experiment.device, threads=threads, data_sha256=digest),
         resume=resume,
         overwrite=overwrite,

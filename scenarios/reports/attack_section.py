@@ -5,9 +5,10 @@ from typing import Any
 
 from ..runs.captures import load_truth
 from ..runs.folder import RunFolder
-from ..runs.records import PICTURE, read_record
+from ..runs.records import ATTACK_AGAIN, PICTURE, RESULT, read_record
 from ..views.view import Comparison, view_named
-from .attack_table import attack_table
+from .attack_table import attack_table, audit_table
+from .damage import drawing_on
 
 
 def attack_section(run: RunFolder) -> dict[str, Any] | None:
@@ -20,6 +21,7 @@ def attack_section(run: RunFolder) -> dict[str, Any] | None:
         "heading": view.heading,
         "explanation": view.explanation([attack["scores"] or {} for attack in attacks]),
         "table": attack_table(attacks),
+        "verdicts": audit_table(attacks),
         "attacks": attacks,
         "credits": sorted({attack["credit"] for attack in attacks} - {""}),
     }
@@ -30,9 +32,13 @@ def shown_attack(run: RunFolder, folder: Path) -> dict[str, Any]:
     result, found = read_record(folder)
     truth, about = load_truth(run, Path(result["observation"]).name) or (None, {})
     cards: Any = None
-    if found is not None:
-        compared = Comparison(found, truth, result["scores"], about.get("class_names", ()))
-        cards = view_named(result["modality"]).cards(compared)
+    with drawing_on(folder / RESULT, ATTACK_AGAIN):
+        view = view_named(result["modality"])
+        if found is not None:
+            compared = Comparison(found, truth, result["scores"], about.get("class_names", ()))
+            cards = view.cards(compared)
+        # Alone first, so that a fault is laid to this file.
+        attack_table([result]), audit_table([result]), view.explanation([result["scores"] or {}])
     if cards is None and (folder / PICTURE).exists():
         cards = (folder / PICTURE).read_bytes()
     return result | {"credit": about.get("credit", ""), "cards": cards}

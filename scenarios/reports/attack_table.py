@@ -1,9 +1,14 @@
 """The scores of a run's attacks, as the terminal and the report both show them."""
 
+from statistics import fmean
 from typing import Any
 
+from attacks.modality import modality_named
+
+from ..audits.verdicts import audit_names, findings_of, tally
+from ..views.formats import MISSING
 from ..views.table import Table
-from ..views.view import view_named
+from ..views.view import Measure, view_named
 
 
 def attack_table(results: list[dict[str, Any]]) -> Table:
@@ -22,6 +27,36 @@ def attack_table(results: list[dict[str, Any]]) -> Table:
         named += [(f"mean{name}", view.summary(s)) for name, s in groups.items() if len(s) > 1]
     rows = [[name, *(cell(score) for cell in columns.values())] for name, score in named]
     return Table("Reconstructions", ["Message", *columns], rows, _notes(results))
+
+
+def audit_table(results: list[dict[str, Any]]) -> Table:
+    """A row for each audit, in each group of attacks with equal settings."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for result in filter(lambda result: result.get("audits"), results):
+        groups.setdefault(_variant(result, results), []).append(result)
+    rows, notes = [], []
+    for variant, own in groups.items():
+        for name in audit_names(own):
+            counted, findings = tally(name, own), findings_of(name, own)
+            notes += filter(None, [counted["not_applicable"], *counted["caveats"]])
+            cells = [MISSING] * 3
+            if findings:
+                measure = audit_measure(counted["measure"], own[0]["modality"])
+                figure = measure.show(fmean(finding.figure for finding in findings))
+                baseline = measure.show(fmean(finding.baseline for finding in findings))
+                broken = f"{counted['broken']}/{len(findings)}"
+                cells = [measure.title, f"{figure} ({baseline})", broken]
+            rows.append([name + variant, *cells, counted["verdict"]])
+    header = ["Audit", "Measure", "Mean (baseline)", "Broken", "Verdict"]
+    return Table("Audits", header, rows, list(dict.fromkeys(notes)))
+
+
+def audit_measure(title: str, modality: str) -> Measure:
+    """An audit with no title of its own uses the modality's main score."""
+    leakage = getattr(modality_named(modality), "leakage", None)
+    if title or leakage is None:
+        return Measure(title or "Leakage")
+    return view_named(modality).measure(leakage.main)
 
 
 def _notes(results: list[dict[str, Any]]) -> list[str]:

@@ -5,9 +5,8 @@ from typing import Any
 
 from ..runs.folder import RunFolder
 from ..views.figures import data_uri, line_chart
-from ..views.formats import metric_names, metric_title
+from ..views.formats import component_text, counted, metric_names, metric_title
 from .tables import Table, federation_table
-from .threat import component_text, counted
 
 _MEASURED_ON = {
     "test set": "",

@@ -10,8 +10,8 @@ from harness.core.storage import read_json
 
 from ..runs.folder import RunFolder
 from ..views.figures import COLOURS, data_uri, line_chart, new_axes
+from ..views.formats import component_text, counted
 from ..views.table import Table
-from .threat import component_text, counted
 
 Row = dict[str, Any]
 

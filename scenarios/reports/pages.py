@@ -13,6 +13,7 @@ from ..runs.folder import RunFolder
 from ..views import formats
 from ..views.figures import data_uri
 from .attack_section import attack_section
+from .damage import drawing_on
 from .federation_section import federation_section
 from .maml_section import maml_section
 from .study_section import study_section
@@ -37,7 +38,10 @@ def write_report(run: RunFolder | str | PathLike[str]) -> Path:
     """Write one self-contained page from what the folder holds now, and return its path."""
     run = run if isinstance(run, RunFolder) else RunFolder(run)
     if run.kind == "study":
-        page = render("study.html", title=run.settings["title"], run=run, study=study_section(run))
+        with drawing_on(run.path / "results.json", "Run `metamonkey study` again."):
+            page = render(
+                "study.html", title=run.settings["title"], run=run, study=study_section(run)
+            )
     else:
         page = _run_page(run)
     write_atomically(run.path / "report.html", page)
@@ -53,5 +57,10 @@ def _run_page(run: RunFolder) -> str:
         run=run,
         federation=federation_section(run) if run.kind == "federation" else None,
         audits=list(filter(None, map(attack_section, parts))),
-        maml=next((maml_section(part) for part in parts if part.kind == "maml"), None),
+        maml=next((_maml(part) for part in parts if part.kind == "maml"), None),
     )
+
+
+def _maml(run: RunFolder) -> dict[str, Any]:
+    with drawing_on(run.path / "results.json", "Delete it, and pass --resume to score again."):
+        return maml_section(run)

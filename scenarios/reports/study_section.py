@@ -2,6 +2,7 @@
 
 import io
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,17 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFo
 from harness.core.errors import InputError
 from harness.core.storage import check_format, read_json, write_atomically
 
+from ..audits.verdicts import INCONCLUSIVE, LEAKS, RESISTED, why_inconclusive
 from ..runs.folder import RunFolder
-from ..studies.verdicts import INCONCLUSIVE, LEAKS, RESISTED, why_inconclusive
+from ..runs.records import PICTURE, RESULT
 from ..views.figures import COLOURS, data_uri, new_axes
+from ..views.formats import metric_title
+from .attack_section import shown_attack
 from .study_tables import (
     Row,
     as_csv,
     as_latex,
+    audits_table,
     caption,
     measures_of,
     study_table,
@@ -45,14 +50,18 @@ def study_section(run: RunFolder) -> dict[str, Any]:
     check_format(results, file)
     rows = results["cells"]
     for row in rows:
-        # Before modalities were recorded, there were these two.
+        # The first studies recorded none of this, and knew two modalities and one metric.
         row.setdefault("modality", "graph" if "feature_f1" in (row["measures"] or ()) else "images")
+        if (figures := row["figures"]) and "metric" not in figures:
+            figures["metric"], figures["utility"] = "accuracy", figures["accuracy"]
+            figures["personal_utility"] = figures["personal_accuracy"]
     write_atomically(run.path / "results.csv", as_csv(rows))
     write_atomically(run.path / "table.tex", as_latex(rows))
     remove_figures(run.path)
     axes = varying_axes(rows)
     return {
         "table": study_table(rows),
+        "audits": audits_table(rows),
         "caption": caption(rows),
         "charts": _charts(rows, run.path / "figures"),
         "cells": [_cell(run, row, rows[row["control"] - 1], axes) for row in rows],
@@ -70,17 +79,21 @@ def _charts(rows: list[Row], folder: Path) -> dict[str, str]:
         datasets.setdefault(row["labels"]["dataset"], []).append(row)
     charts = {}
     for index, (dataset, own) in enumerate(datasets.items(), 1):
-        for cost, name in (("accuracy", "accuracy"), ("bytes_up", "bytes")):
-            figure = _trade_off(own, cost)
-            write_atomically(folder / f"leakage-{name}-{index}.pdf", _pdf(figure))
-            charts[f"{dataset}: leakage against {name}. Numbers are the table's."] = data_uri(
-                figure
-            )
+        metric = own[0]["figures"]["metric"]
+        for cost, name in (("utility", metric), ("bytes_up", "bytes")):
+            # A model that diverged has no score to plot.
+            if plotted := [row for row in own if row["figures"][cost]]:
+                figure = _trade_off(plotted, cost)
+                file = f"leakage-{re.sub('[^A-Za-z0-9_]', '-', name)}-{index}.pdf"
+                write_atomically(folder / file, _pdf(figure))
+                title = f"{dataset}: leakage against {name}. Numbers are the table's."
+                charts[title] = data_uri(figure)
     return charts
 
 
 def _trade_off(rows: list[Row], cost: str) -> Figure:
-    title = "Test accuracy" if cost == "accuracy" else "Sent by clients"
+    metric = rows[0]["figures"]["metric"]
+    title = f"{metric_title(metric)} on the test set" if cost == "utility" else "Sent by clients"
     figure, axes = new_axes(title, f"Leakage: {measures_of(rows[0])[0].title}")
     unnamed = set(_STYLES)
     for row in rows:
@@ -94,9 +107,9 @@ def _trade_off(rows: list[Row], cost: str) -> Figure:
         unnamed.discard(verdict)
     baseline = sum(row["figures"]["baseline"]["mean"] for row in rows) / len(rows)
     axes.axhline(baseline, color="0.3", linestyle="--", linewidth=1, label="no update")
-    if cost == "accuracy":
+    if cost == "utility" and metric.endswith("accuracy"):
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-    else:
+    elif cost == "bytes_up":
         axes.set_xscale("log")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set(major_formatter=EngFormatter("B"), minor_formatter=NullFormatter())
@@ -130,12 +143,10 @@ def _pdf(figure: Figure) -> bytes:
 
 
 def _cell(run: RunFolder, row: Row, control: Row, axes: list[str]) -> dict[str, Any]:
-    pictures = {}
-    for example in row["examples"] if row["cell"] <= _MOST_PICTURED else ():
-        parts = "runs", Path(example["run"]).name, "attacks", Path(example["folder"]).name
-        if (file := run.path.joinpath(*parts, "comparison.png")).exists():
-            title = f"Round {example['round']}, seed {example['seed']}"
-            pictures[title] = data_uri(file.read_bytes())
+    examples = {
+        f"Round {example['round']}, seed {example['seed']}": _example(run, example)
+        for example in (row["examples"] if row["cell"] <= _MOST_PICTURED else ())
+    }
     notes = [f"Seed {seed} failed. {why}" for seed, why in row["failures"].items()]
     if row["verdict"] == INCONCLUSIVE and not notes:
         notes.append(why_inconclusive(row, control) or "")
@@ -154,4 +165,13 @@ def _cell(run: RunFolder, row: Row, control: Row, axes: list[str]) -> dict[str, 
     if figures.get("no_epsilon"):
         notes.append(f"There is no epsilon: {figures['no_epsilon']}")
     title = ", ".join(row["labels"][axis] for axis in axes or row["labels"])
-    return row | {"title": title, "notes": notes, "pictures": pictures}
+    return row | {"title": title, "notes": notes, "examples": examples}
+
+
+def _example(study: RunFolder, example: Row) -> Any:
+    """Its stored picture, or else its cards. None if its run has been deleted."""
+    run = study.path / "runs" / Path(example["run"]).name
+    folder = run / "attacks" / Path(example["folder"]).name
+    if (folder / PICTURE).exists():
+        return (folder / PICTURE).read_bytes()
+    return shown_attack(RunFolder(run), folder)["cards"] if (folder / RESULT).exists() else None

@@ -4,9 +4,12 @@ import csv
 import io
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ..views.formats import MISSING, percent, rounded_up, size
+from attacks.audits.content import CONTENT
+
+from ..views.formats import MISSING, metric, metric_title, number, rounded_up, size
 from ..views.table import Table
 from ..views.view import Measure, view_named
 
@@ -49,11 +52,51 @@ def study_table(rows: list[Row]) -> Table:
     axes = varying_axes(rows)
     names = {measures_of(row)[0].title for row in rows if row["measures"]}
     header = [
-        *("#", *(axis.capitalize() for axis in axes), "Accuracy", "Personal", "Sent", "Epsilon"),
+        *(
+            "#",
+            *(axis.capitalize() for axis in axes),
+            " or ".join(map(metric_title, _metrics(rows))),
+            "Personal",
+            "Sent",
+            "Epsilon",
+        ),
         *(" or ".join(sorted(names)) or "Leakage", "Worst", "Baseline", "Broken", "Verdict"),
     ]
     body = [[str(row["cell"]), *(row["labels"][a] for a in axes), *_figures(row)] for row in rows]
     return Table("Results", header, body)
+
+
+def audits_table(rows: list[Row]) -> Table:
+    """The audits beside the content's, which has the main table."""
+    body, notes = [], []
+    for row in rows:
+        for name, own in _other_audits(row).items():
+            figure, baseline = (with_interval(own[key], number) for key in ("figure", "baseline"))
+            broken = f"{own['broken']}/{own['messages']}"
+            body.append(
+                [str(row["cell"]), name, own["measure"], figure, baseline, broken, own["verdict"]]
+            )
+            notes.append((f"{name}: {own['why']}" if own["why"] else None, row["cell"]))
+    header = ["#", "Audit", "Measure", "Figure", "Baseline", "Broken", "Verdict"]
+    return Table("Other audits", header, body, _by_cells(notes))
+
+
+def _other_audits(row: Row) -> dict[str, Row]:
+    return {name: own for name, own in row.get("audits", {}).items() if name != CONTENT}
+
+
+def _by_cells(notes: list[tuple[str | None, int]]) -> list[str]:
+    """Each sentence once, after the cells that it is about."""
+    cells: dict[str, list[str]] = {}
+    for sentence, cell in notes:
+        if sentence:
+            cells.setdefault(sentence, []).append(str(cell))
+    return [f"Cell{'s' * (len(own) > 1)} {', '.join(own)}, {text}" for text, own in cells.items()]
+
+
+def _metrics(rows: list[Row]) -> list[str]:
+    names = (row["figures"]["metric"] for row in rows if row["figures"])
+    return list(dict.fromkeys(names)) or ["accuracy"]
 
 
 def measures_of(row: Row) -> list[Measure]:
@@ -83,8 +126,8 @@ def _figures(row: Row) -> list[str]:
         leakage = [with_interval(figures["leakage"], show), *map(show, others)]
     epsilon = figures["epsilon"]
     return [
-        with_interval(figures["accuracy"], percent),
-        with_interval(figures["personal_accuracy"], percent),
+        with_interval(figures["utility"], partial(metric, figures["metric"])),
+        with_interval(figures["personal_utility"], partial(metric, figures["metric"])),
         size(figures["bytes_up"]["mean"]),
         "none" if epsilon is None else f"{rounded_up(epsilon)} ({figures['privacy_unit']})",
         *leakage,
@@ -105,17 +148,20 @@ def caption(rows: list[Row]) -> str:
             f"Epsilon is for delta {delta:g} and the unit shown, and covers the messages alone."
             for delta in sorted(deltas)
         ),
-        *dict.fromkeys(row.get("not_applicable") for row in rows),
+        *_by_cells([(f"{CONTENT}: {text}", row["cell"]) for row in rows for text in _caveats(row)]),
     ]
     return " ".join(filter(None, sentences))
 
 
+def _caveats(row: Row) -> list[str]:
+    return list(filter(None, [row.get("not_applicable"), *row.get("caveats", ())]))
+
+
 def as_csv(rows: list[Row]) -> str:
     lines = [_flat(row) for row in rows]
+    columns = list(dict.fromkeys(key for line in lines for key in line))
     buffer = io.StringIO()
-    writer = csv.DictWriter(
-        buffer, list(lines[0]), lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC
-    )
+    writer = csv.DictWriter(buffer, columns, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
     writer.writeheader()
     writer.writerows({key: _no_formula(value) for key, value in line.items()} for line in lines)
     return buffer.getvalue()
@@ -130,15 +176,29 @@ def _flat(row: Row) -> Row:
         "second_measure": measures[1],
     }
     for key in _INTERVALS:
-        value = figures.get(key) or {}
-        line |= {key: value.get("mean"), f"{key}_ci95": value.get("ci95")}
+        line |= _interval_columns(key, figures.get(key))
     line |= {key: figures.get(key) for key in ("worst", "epsilon", "delta", "privacy_unit")}
-    return line | {
+    line |= {
         **{key: row[key] for key in ("messages", "broken", "replies_left_out")},
         "seeds": len(row["runs"]),
         "failures": " ".join(f"Seed {seed}: {why}" for seed, why in row["failures"].items()),
         "threat_model": " ".join(row["threat_model"]),
+        "caveats": " ".join(_caveats(row)),
+        "metric": figures.get("metric"),
     }
+    if (name := figures.get("metric", "accuracy")) != "accuracy":
+        name = f"task_{name}" if name in line else name
+        line |= _interval_columns(name, figures["utility"])
+        line |= _interval_columns(f"personal_{name}", figures["personal_utility"])
+    for name, own in _other_audits(row).items():
+        line |= {f"{name}_verdict": own["verdict"], f"{name}_why": own["why"]}
+        for key in ("figure", "baseline"):
+            line |= _interval_columns(f"{name}_{key}", own[key])
+    return line
+
+
+def _interval_columns(name: str, value: Row | None) -> Row:
+    return {name: (value or {}).get("mean"), f"{name}_ci95": (value or {}).get("ci95")}
 
 
 def _no_formula(value: Any) -> Any:

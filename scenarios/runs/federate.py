@@ -75,7 +75,7 @@ def serving(
         writing_run(
             out,
             "federation",
-            config.model_dump(mode="json"),
+            config,
             facts,
             resume=resume,
             overwrite=overwrite,

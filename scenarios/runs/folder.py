@@ -9,6 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from harness.core.errors import InputError
+from harness.core.registry import Component
 from harness.core.storage import (
     FORMAT_VERSION,
     PARTIAL_SUFFIX,
@@ -22,7 +23,9 @@ from harness.core.storage import (
 from harness.federation.checkpoint import read_server_state
 
 from .ownership import looks_like_a_run, looks_like_a_study, remove_partial_files, remove_run
+from .records import read_result
 from .rounds import ROUNDS, as_lines, check_recorded, read_rounds
+from .same_settings import as_json, differences
 
 _LOCK = ".lock"
 _SETTINGS_OF = {
@@ -38,10 +41,6 @@ _ROUND_KEYS_OF = {
     "federation": ("accuracy", "loss", "bytes_up", "epsilon", "clients", "failures"),
     "maml": ("loss",),
 }
-_RESULT_KEYS = (
-    *("format_version", "observation", "folder", "settings", "method", "seconds", "mismatch"),
-    *("details", "bytes", "threat_model", "scores"),
-)
 
 
 class RunFolder:
@@ -104,7 +103,7 @@ class RunFolder:
         """The folder of each finished attack."""
         records = sorted((self.path / "attacks").glob("*/result.json"))
         for record in records:
-            read_json(record, _RESULT_KEYS, "Delete it, and run that attack again.")
+            read_result(record.parent)
         return sorted(record.parent for record in records)
 
     def _rounds_of_model(self) -> int:
@@ -167,7 +166,7 @@ def _check_not_newer(config: Path) -> None:
 def writing_run(
     path: Path,
     kind: str,
-    settings: dict[str, Any],
+    settings: Component | dict[str, Any],
     provenance: dict[str, Any],
     *,
     resume: bool = False,
@@ -194,7 +193,7 @@ def writing_run(
             with suppress(InputError):
                 kinds.add(RunFolder(path).kind)
             remove_run(path, kinds)
-        config = {"format_version": FORMAT_VERSION, "kind": kind, **settings}
+        config = {"format_version": FORMAT_VERSION, "kind": kind, **as_json(settings)}
         write_json(path / "config.json", config)
         run = RunFolder(path)
         first = run.provenance()
@@ -207,19 +206,18 @@ def writing_run(
 def _check_same_run(
     run: RunFolder,
     kind: str,
-    settings: dict[str, Any],
+    settings: Component | dict[str, Any],
     provenance: dict[str, Any],
     may_change: Collection[str],
 ) -> None:
     if run.kind != kind:
         raise InputError(f"{run.path} holds a {run.kind} run, not a {kind} run.")
-    for key in run.settings | settings:
-        stored = run.settings.get(key)
-        if key not in may_change and settings.get(key) != stored:
-            raise InputError(
-                f"{run.path} cannot be resumed with other settings: "
-                f"{key} was {stored!r}, and is now {settings.get(key)!r}."
-            )
+    if changed := next(differences(run.settings, settings, may_change), None):
+        key, stored, given = changed
+        raise InputError(
+            f"{run.path} cannot be resumed with other settings: "
+            f"{key} was {stored!r}, and is now {given!r}."
+        )
     for key, what in (("data_sha256", "data"), ("code_sha256", "plug-in or model code")):
         if run.provenance().get(key, provenance.get(key)) != provenance.get(key):
             raise InputError(f"{run.path} cannot be resumed: its {what} has changed.")

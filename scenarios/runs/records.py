@@ -3,14 +3,58 @@
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ConfigDict, ValidationError
+
 from attacks import Reconstruction
-from harness.core.storage import check_format, load_tensors, read_json, save_tensors, write_json
+from harness.core.storage import (
+    check_format,
+    damaged,
+    load_tensors,
+    read_json,
+    save_tensors,
+    write_json,
+)
 from harness.modalities.inputs import INPUTS
 
 Record = tuple[dict[str, Any], Reconstruction | None]
 """There is no reconstruction where none applies."""
 
 RESULT, TENSORS, PICTURE = "result.json", "reconstruction.safetensors", "comparison.png"
+
+ATTACK_AGAIN = "Delete it, and run that attack again."
+_NOT_TOLD = "The attacker is not told the labels."
+
+
+class _Settings(BaseModel):
+    seed: int
+
+
+class _Result(BaseModel):
+    """What every result holds. Its scores are its modality's to read."""
+
+    model_config = ConfigDict(strict=True)
+
+    observation: str
+    folder: str
+    settings: _Settings
+    method: str | None
+    seconds: float
+    mismatch: float | None
+    details: dict[str, Any]
+    bytes: int
+    threat_model: list[str]
+    scores: dict[str, Any] | None
+
+
+def read_result(folder: Path) -> dict[str, Any]:
+    result = read_json(folder / RESULT, ["format_version", *_Result.model_fields], ATTACK_AGAIN)
+    check_format(result, folder / RESULT)
+    try:
+        _Result.model_validate(result)
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"]))
+        raise damaged(folder / RESULT, f"{key!r} is missing or wrong", ATTACK_AGAIN) from None
+    return result
 
 
 def write_record(folder: Path, result: dict[str, Any], found: Reconstruction | None) -> None:
@@ -27,13 +71,13 @@ def write_record(folder: Path, result: dict[str, Any], found: Reconstruction | N
 
 
 def read_record(folder: Path) -> Record:
-    result = read_json(folder / RESULT)
-    check_format(result, folder / RESULT)
+    result = read_result(folder)
     if result.get("not_applicable"):
         return result, None
     found, header = load_tensors(folder / TENSORS, "reconstruction")
-    # Before modalities were recorded, there were these two.
+    # The first results recorded neither of these, and knew two modalities.
     result.setdefault("modality", "images" if found["inputs"].dim() == 4 else "graph")
+    result.setdefault("labels_granted", _NOT_TOLD not in result["threat_model"])
     described = header.get("inputs")
     return result, Reconstruction(
         found["inputs"],

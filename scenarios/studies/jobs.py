@@ -11,7 +11,7 @@ from harness.core.devices import torch_threads
 from harness.core.plugins import load_file
 from harness.federation.config import FederationConfig
 
-from ..runs.audit import audit
+from ..audits.run import audit
 from ..runs.federate import federate
 from ..runs.folder import RunFolder
 

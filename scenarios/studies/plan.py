@@ -11,6 +11,7 @@ from typing import Any
 
 from attacks import Attack, invert
 from attacks.modality import modality_name
+from harness.algorithms.algorithm import ALGORITHMS
 from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES
 from harness.channel.payload import fingerprint
@@ -25,14 +26,16 @@ from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
 from harness.models.architecture import MODELS
 from harness.observation import Observation
+from harness.tasks.task import TASKS
 from harness.training.rules import RULES
 
-from ..runs.audit import AuditSettings
+from ..audits.settings import AuditSettings
 from ..runs.provenance import code_hashes
 from .cells import Cell, expand
 from .config import StudyConfig
 from .jobs import Job
 from .own_code import check_unchanged, classes_outside_plugins, hashes_outside_plugins
+from .stored_runs import StoredRuns
 
 _SECONDS = 10
 _ATTACK_KEYS = ("method", "seconds", "seed")
@@ -40,15 +43,15 @@ _ATTACK_KEYS = ("method", "seconds", "seed")
 
 @dataclass(frozen=True)
 class Plan:
-    """Each cell's jobs, one for each seed, and its dataset's modality and number of classes."""
+    """Each cell's jobs, one for each seed, and its dataset's modality."""
 
     jobs: dict[Cell, list[Job]]
-    classes: dict[Cell, int]
     modalities: dict[Cell, str]
     attack: AuditSettings
 
 
-def plan(study: StudyConfig) -> Plan:
+def plan(study: StudyConfig, runs: Path | None = None) -> Plan:
+    """`runs` is the folder that may already hold some of them."""
     plugins = load_files(study.plugins)
     sources = {f: f.read_bytes() for file in plugins for f in with_imported_siblings(file)}
     check_unchanged(sources)
@@ -62,8 +65,7 @@ def plan(study: StudyConfig) -> Plan:
     # An attack's hash covers its code only where that is in a plug-in file.
     attack["overwrite"] = bool(classes_outside_plugins(checked.method))
 
-    datasets = _Datasets()
-    classes: dict[Cell, int] = {}
+    datasets, stored = _Datasets(), StoredRuns(runs)
     modalities: dict[Cell, str] = {}
     jobs: dict[Cell, list[Job]] = {}
     owners: dict[str, Cell] = {}
@@ -78,7 +80,7 @@ def plan(study: StudyConfig) -> Plan:
                 key = _training_key(federation, digest)
                 if checked.method and not cell.control and not jobs[cell]:
                     _try_out(checked.method, federation)
-            classes[cell], modalities[cell] = len(data.class_names), modality_name(data.inputs)
+            modalities[cell] = modality_name(data.inputs)
             if owners.setdefault(key, cell) is not cell:
                 raise SettingError("grid", f"{cell.title!r} repeats {owners[key].title!r}.")
             # Built-in components hold absolute paths, which a worker in another folder needs.
@@ -86,8 +88,10 @@ def plan(study: StudyConfig) -> Plan:
                 k: v for k in ("dataset", "model") if not defining_files(v := getattr(config, k))
             }
             settings = cell.settings | located | {"seed": seed, "data": data_root(config.data)}
-            jobs[cell].append(Job(key, seed, settings, attack, plugins, sources))
-    return Plan(jobs, classes, modalities, checked)
+            jobs[cell].append(
+                Job(stored.name(key, federation, digest), seed, settings, attack, plugins, sources)
+            )
+    return Plan(jobs, modalities, checked)
 
 
 @contextmanager
@@ -108,6 +112,9 @@ def _check_registered(config: FederationConfig) -> None:
     """The attacker reads these back from a file, by name."""
     parts: list[tuple[Registry[Any], Any]] = [(DEFENCES, stage) for stage in config.defences]
     parts += (MODELS, config.model), (COMPRESSORS, config.compressor), (RULES, config.training.rule)
+    parts.append((TASKS, config.task))
+    if not (algorithm := config.parts()[0]).only_trains:
+        parts.append((ALGORITHMS, algorithm))
     for registry, part in parts:
         if not registry.holds(part):
             raise InputError(f"Register the {registry.kind} {type(part).__name__} under a name.")

@@ -50,7 +50,7 @@ def study(
         import_ray(local=False)
     folder = Path(out).resolve()
     check_destination(folder, resume=True)
-    planned = plan(config)
+    planned = plan(config, folder / "runs")
     work = [job for own in planned.jobs.values() for job in own]
     if jobs and jobs > 1 and not ray_address:
         check_processes(min(jobs, len(work)))

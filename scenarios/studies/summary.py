@@ -6,14 +6,25 @@ from typing import Any
 
 from scipy.stats import t as student
 
+from attacks.audits.content import CONTENT
 from attacks.modality import Leakage, modality_named
 
+from ..audits.verdicts import (
+    LEAKS,
+    RESISTED,
+    Row,
+    audit_names,
+    findings_of,
+    tally,
+    why_inconclusive,
+)
+from ..views.formats import metric_names
 from .cells import Cell
 from .jobs import Job, Outcome
 from .plan import Plan
-from .verdicts import INCONCLUSIVE, LEAKS, RESISTED, Row, why_inconclusive
 
 _OF_LEAKAGE = ("leakage", "baseline", "worst", "second", "second_baseline", "by_round")
+_OF_CONTENT = ("broken", "not_applicable", "caveats", "verdict")
 
 
 def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
@@ -25,12 +36,24 @@ def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
         row["control"] = control["cell"]
         row["modality"] = plan.modalities[cell]
         row |= _figures({job: outcomes[job] for job in own}, row["modality"])
-        scores = [r["scores"] for job in own for r in outcomes[job].attacks if r["scores"]]
-        leaks = scores and modality_named(row["modality"]).leaks(scores, plan.classes[cell])
-        row["verdict"] = LEAKS if leaks else INCONCLUSIVE
-        if row["verdict"] != LEAKS and not why_inconclusive(row, control):
-            row["verdict"] = RESISTED
+        attacks = [outcomes[job].attacks for job in own]
+        row["audits"] = {}
+        for name in dict.fromkeys([CONTENT, *audit_names([a for seed in attacks for a in seed])]):
+            _add_audit(name, attacks, row, control)
+        row |= {key: row["audits"][CONTENT][key] for key in _OF_CONTENT}
     return list(rows.values())
+
+
+def _add_audit(name: str, by_seed: list[list[Row]], row: Row, control: Row) -> None:
+    own = row["audits"][name] = tally(name, [result for results in by_seed for result in results])
+    findings = [findings_of(name, results) for results in by_seed]
+    for key in ("figure", "baseline"):
+        own[key] = _interval([_mean([getattr(f, key) for f in seed]) for seed in findings])
+    own["why"] = None
+    if own["verdict"] != LEAKS:
+        theirs = control["audits"].get(name, tally(name, []))
+        own["why"] = why_inconclusive(row | own, control | theirs)
+        own["verdict"] = own["verdict"] if own["why"] else RESISTED
 
 
 def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
@@ -41,16 +64,12 @@ def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
         for result in outcome.attacks
     ]
     modality, scored = modality_named(modality_name), [m for m in messages if m["scores"]]
-    scores = [message["scores"] for message in scored]
     histories = [outcome.rounds for outcome in outcomes.values()]
     row: Row = {
         "runs": {str(job.seed): job.key for job in outcomes},
         "failures": {str(job.seed): o.error for job, o in outcomes.items() if o.error},
         "replies_left_out": sum(len(line["failures"]) for lines in histories for line in lines),
         "messages": len(messages),
-        "broken": sum(map(modality.is_broken, scores)),
-        "not_applicable": next(filter(None, (m.get("not_applicable") for m in messages)), None),
-        "blind_spot": modality.blind_spot(scores) if scores else None,
         "threat_model": messages[-1]["threat_model"] if messages else [],
         "examples": _examples(scored, modality.leakage) if scored else [],
         "measures": [modality.leakage.main, modality.leakage.second] if scored else None,
@@ -67,9 +86,12 @@ def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
 def _costs(histories: list[list[Row]]) -> Row:
     finals = [lines[-1] for lines in histories]
     spent = max(finals, key=lambda line: math.inf if line["epsilon"] is None else line["epsilon"])
+    metric = metric_names(finals[0])[0]
+    keys = {"utility": metric, "accuracy": "accuracy"}
+    keys |= {f"personal_{name}": f"personal_{key}" for name, key in keys.items()}
     return {
-        "accuracy": _interval([line["accuracy"] for line in finals]),
-        "personal_accuracy": _interval([line.get("personal_accuracy") for line in finals]),
+        "metric": metric,
+        **{name: _interval([line.get(key) for line in finals]) for name, key in keys.items()},
         "bytes_up": _interval([sum(line["bytes_up"] for line in lines) for lines in histories]),
         **{key: spent.get(key) for key in ("epsilon", "delta", "privacy_unit", "no_epsilon")},
     }
@@ -103,7 +125,7 @@ def _examples(messages: list[Row], measure: Leakage) -> list[Row]:
 
 
 def _mean(values: list[Any]) -> float | None:
-    return None if None in values else fmean(values)
+    return None if None in values or not values else fmean(values)
 
 
 def _interval(values: list[Any]) -> Row | None:

@@ -21,7 +21,7 @@ from harness.tasks.classification import Classification
 from harness.tasks.task import TASKS, Task, check_class_numbers
 from harness.training.local import LocalTraining
 
-from ..runs.audit import check_has_channel
+from ..audits.settings import check_has_channel
 from ..runs.captures import load_observation, save_capture
 from ..runs.folder import RunFolder, check_destination, writing_run
 from ..runs.provenance import provenance

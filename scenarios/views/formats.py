@@ -47,3 +47,13 @@ def privacy(row: dict[str, Any]) -> str:
 
 def rounded_up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 100) / 100:,.2f}" if epsilon < 100 else f"{math.ceil(epsilon):,}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def component_text(described: dict[str, Any]) -> str:
+    """Such as `topk (ratio 0.1)`."""
+    settings = [f"{k} {v}" for k, v in described.items() if k != "name" and v is not None]
+    return described["name"] + (f" ({', '.join(settings)})" if settings else "")

@@ -11,7 +11,7 @@ from attacks.images.labels import recover_labels
 from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
 from harness.modalities.images.examples import ImageExamples
-from scenarios.reports.threat import threat_model
+from scenarios.audits.threat import threat_model
 
 SHAPE = (3, 8, 8)
 

@@ -79,6 +79,7 @@ def test_a_name_may_start_with_a_tilde(tmp_path):
         (["--compressor", "topj"], "Did you mean 'topk'"),
         (["--set", "rounds"], "KEY=VALUE"),
         (["--set", "epochs=2"], "Did you mean 'training.epochs'"),
+        (["--set", "rounds.x=1", "--set", "rounds=3"], "rounds: must be a valid integer"),
         (["--lr", "nan"], "training.optimizer.learning_rate"),
         (["--device", "gpu"], "device: 'gpu'"),
         (["--dataset", "no/such"], "does not exist"),
@@ -90,3 +91,8 @@ def test_a_name_may_start_with_a_tilde(tmp_path):
 def test_a_mistake_exits_with_2_before_anything_is_written(refused, arguments, message, tmp_path):
     assert message in refused("federate", *arguments, "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_set_gives_the_last_named_component_all_its_settings():
+    settings = gather(None, {}, ["model.width=8", "model=mlp", "model=cnn"])
+    assert settings == {"model": {"name": "cnn", "width": 8}}

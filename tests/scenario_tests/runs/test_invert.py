@@ -16,8 +16,8 @@ from torch.nn.functional import cross_entropy
 import attacks
 import scenarios
 from harness import ImageInput, LocalTraining, Observation
+from scenarios.audits.threat import threat_model
 from scenarios.cli import main
-from scenarios.reports.threat import threat_model
 from scenarios.victims.config import VictimsConfig
 from scenarios.victims.observe import observe_victims
 

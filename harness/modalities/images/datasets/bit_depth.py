@@ -12,7 +12,8 @@ from ....core.errors import InputError
 _FULL_SCALE = 65535
 # Sensors of 8 to 14 bits are saved in 16 with their values unscaled.
 _MOST_IN_14_BITS = 2**14 - 1
-_REMEDY = "Save them with 8 bits or, in a dataset, set dataset.white to a white pixel's value."
+_SETTING = "dataset.white (white, with --images)"
+_REMEDY = f"Save them with 8 bits, or set {_SETTING} to a white pixel's value."
 
 White = Annotated[PositiveFloat | None, Field(exclude_if=lambda white: white is None)]
 """Stored only if it is given, so that a run which was stored without it resumes."""
@@ -68,7 +69,7 @@ class WhiteLevel:
         ):
             raise InputError(
                 "Colour images of 16 bits are read by their upper 8, and these seem not to use "
-                "them. If white is 65535, set dataset.white to that. Otherwise save them with 8 "
+                f"them. If white is 65535, set {_SETTING} to that. Otherwise save them with 8 "
                 "bits, or in an .npz file."
             )
         if self._white and self._peak is None and self._colour_peak is None:

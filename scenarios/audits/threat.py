@@ -1,12 +1,19 @@
 """An Observation's threat model, in plain words."""
 
-from typing import Any
+from torch.nn.functional import cross_entropy
 
 from attacks.replay import approximations
-from harness.channel.compressor import COMPRESSORS
-from harness.channel.defences import DEFENCES
+from harness.algorithms.algorithm import ALGORITHMS
+from harness.channel.channel import Channel
+from harness.channel.compressor import COMPRESSORS, Compressor
+from harness.channel.defences import DEFENCES, Defence
 from harness.observation import Observation
+from harness.tasks.task import TASKS, Task
 from harness.training.rules import RULES
+
+from ..views.formats import component_text, counted
+
+_STAGES = {"defend_batch": "each batch", "defend_gradient": "each gradient", "apply": "its update"}
 
 
 def threat_model(observation: Observation) -> list[str]:
@@ -16,7 +23,11 @@ def threat_model(observation: Observation) -> list[str]:
         "The attacker is a server that follows the protocol. It knows the model and the weights "
         f"that it sent, and reads one message of {len(observation.payload):,} bytes.",
         _client(observation),
+        f"The client's loss is {_loss(observation)}.",
     ]
+    if (algorithm := observation.algorithm) is not None:
+        text = component_text(ALGORITHMS.describe(algorithm))
+        sentences.append(f"The client ran the algorithm {text}, whose code the attacker knows.")
     if observation.clients is not None:
         sentences.append(
             f"The message is the weighted sum of {counted(len(observation.clients), 'client')}, as "
@@ -24,7 +35,7 @@ def threat_model(observation: Observation) -> list[str]:
             f"share those {observation.inputs.noun}s ({', '.join(map(str, observation.clients))}). "
             "Each trained and applied any defence by itself."
         )
-    stages = [component_text(DEFENCES.describe(defence)) for defence in channel.defences]
+    stages = [_defence(defence) for defence in channel.defences]
     sentences.append(
         f"The client applied {', then '.join(stages) or 'no defence'}, and encoded the result "
         f"as {component_text(COMPRESSORS.describe(channel.compressor))}."
@@ -36,8 +47,42 @@ def threat_model(observation: Observation) -> list[str]:
     if observation.labels is None:
         sentences.append("The attacker is not told the labels.")
     sentences.append("It never sees the client's data or random numbers.")
+    sentences += unmodelled_distortions(channel)
     reasons = approximations(observation)
     return [*sentences, "Its replay may be approximate.", *reasons] if reasons else sentences
+
+
+def unmodelled_distortions(channel: Channel) -> list[str]:
+    """A caveat for each stage that neither says what it does to an update nor can be imitated."""
+    stages = [
+        f"defence {DEFENCES.name_of(defence)!r}"
+        for defence in channel.defences
+        if defence.distortion().unknown and defence.overrides("apply")
+        if not defence.overrides("stand_in")
+    ]
+    own, methods = channel.compressor, ("imitate", "imitate_all", "stand_in")
+    has_none = all(getattr(type(own), name) is getattr(Compressor, name) for name in methods)
+    if own.distortion().unknown and has_none and not own.lossless:
+        stages.append(f"compressor {COMPRESSORS.name_of(own)!r}")
+    return [
+        f"The {stage} declares no distortion and has no stand-in, so the attack could not model "
+        "it, and a failure proves nothing."
+        for stage in stages
+    ]
+
+
+def _loss(observation: Observation) -> str:
+    loss_fn = observation.loss_fn
+    if isinstance(loss_fn, Task):
+        return f"that of the task {component_text(TASKS.describe(loss_fn))}"
+    if loss_fn is cross_entropy:
+        return "cross-entropy"
+    return getattr(loss_fn, "__name__", type(loss_fn).__name__)
+
+
+def _defence(defence: Defence) -> str:
+    targets = " and ".join(text for stage, text in _STAGES.items() if defence.overrides(stage))
+    return f"{component_text(DEFENCES.describe(defence))} to {targets}"
 
 
 def _client(observation: Observation) -> str:
@@ -57,13 +102,3 @@ def _client(observation: Observation) -> str:
         f"{training.optimizer.learning_rate:g}"
         + ("." if rule["name"] == "plain" else f", following {component_text(rule)}.")
     )
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def component_text(described: dict[str, Any]) -> str:
-    """Such as `topk (ratio 0.1)`."""
-    settings = [f"{k} {v}" for k, v in described.items() if k != "name" and v is not None]
-    return described["name"] + (f" ({', '.join(settings)})" if settings else "")

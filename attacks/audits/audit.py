@@ -1,0 +1,87 @@
+"""The seam for one question put to messages."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from harness.core.registry import Component, Registry
+from harness.observation import Observation
+from meta import Params
+
+from ..attack import Reconstruction
+from ..modality import Modality, Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One message, once every attack on it is over.
+
+    Attributes:
+        truth: What `Examples.truth` returns, and public knowledge under the prefix `public/`.
+        classes: How many the data has.
+        guess: What this audit's own `guess` returned.
+        found: With `scores`, the message's reconstruction. None where none applies.
+    """
+
+    truth: Params
+    classes: int
+    modality: Modality
+    labels_granted: bool = False
+    guess: Any = None
+    found: Reconstruction | None = None
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    """An audit's answer for one message.
+
+    Attributes:
+        figure: How much leaked. Higher is more.
+        baseline: The same for an attacker with no update.
+        broken: Whether the figure is clearly above it.
+        caveat: A sentence on why a leak may have been missed. It rules out "resisted".
+        details: JSON values, such as those that `Audit.leaks` needs.
+    """
+
+    figure: float
+    baseline: float
+    broken: bool
+    caveat: str | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Series:
+    """The messages behind one verdict: each one's finding, and its reconstruction's scores."""
+
+    findings: list[Finding]
+    scores: list[Scores]
+    classes: int
+    modality: Modality
+
+
+class Audit(Component):
+    """Each one in `AUDITS` is put to every message, with its default settings.
+
+    `guess` and `score` raise `NotApplicableError`, with the reason, for a message that the question
+    does not fit.
+    """
+
+    measure: ClassVar[str] = "Figure"
+    """The title of its figure."""
+
+    def guess(self, observation: Observation, seed: int) -> Any:
+        """The attacker's part, if the reconstruction does not answer the question."""
+        return None
+
+    @abstractmethod
+    def score(self, case: Case) -> Finding:
+        """The scorer's part, which alone sees the truth."""
+
+    def leaks(self, series: Series) -> bool:
+        """Whether more was broken than luck explains."""
+        return any(finding.broken for finding in series.findings)
+
+
+AUDITS: Registry[Audit] = Registry("audit", Audit)

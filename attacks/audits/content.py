@@ -1,0 +1,24 @@
+"""Can the server rebuild the client's examples?"""
+
+from ..modality import NotApplicableError
+from .audit import AUDITS, Audit, Case, Finding, Series
+
+CONTENT = "content"
+
+
+@AUDITS.register(CONTENT)
+class Content(Audit):
+    """How much of the examples is rebuilt, by their modality's main score and its rules."""
+
+    measure = ""  # The modality's.
+
+    def score(self, case: Case) -> Finding:
+        scores, modality = case.scores, case.modality
+        if scores is None:
+            raise NotApplicableError(f"Reconstruction does not apply: {modality.no_reconstruction}")
+        main = modality.leakage.main
+        figures = scores[main], scores[f"baseline_{main}"]
+        return Finding(*figures, modality.is_broken(scores), modality.blind_spot([scores]))
+
+    def leaks(self, series: Series) -> bool:
+        return series.modality.leaks(series.scores, series.classes)

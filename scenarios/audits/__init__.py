@@ -1,0 +1,1 @@
+"""Put questions to stored messages: settings, then the attack, then scores and verdicts."""
