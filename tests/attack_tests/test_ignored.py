@@ -18,7 +18,7 @@ from harness.channel.defences import Defence
 from harness.channel.messages import joined
 from harness.channel.payload import fingerprint
 from harness.training.local import trainable_parameters
-from scenarios.audits.run import _as_if_dense
+from scenarios.audits.attack import _as_if_dense
 from scenarios.cli.output import print_table
 from scenarios.reports.attack_table import attack_table
 from scenarios.victims.imported import import_observation
