@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .core.errors import RunError as RunError
     from .data.dataset import DATASETS as DATASETS
     from .data.dataset import Dataset as Dataset
+    from .data.dataset import LoadedData as LoadedData
     from .data.partitions import PARTITIONS as PARTITIONS
     from .data.partitions import Partition as Partition
     from .engines.cohort import COHORTS as COHORTS
@@ -67,7 +68,7 @@ __all__, __getattr__ = lazy_exports(
         "channel.defences": ["DEFENCES", "Defence"],
         "channel.payload": ["PayloadError", "save_payload"],
         "core.errors": ["InputError", "RunError"],
-        "data.dataset": ["DATASETS", "Dataset"],
+        "data.dataset": ["DATASETS", "Dataset", "LoadedData"],
         "data.partitions": ["PARTITIONS", "Partition"],
         "engines.cohort": ["COHORTS", "Cohort"],
         "federation.config": ["FederationConfig"],

@@ -3,15 +3,22 @@
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.lib.npyio import NpzFile
 
 from ..core.errors import InputError, suggest
 from ..core.user_files import blamed_on
+from ..modalities.images.datasets.arrays import class_name
 from ..modalities.images.datasets.files import MAX_SET_BYTES
+from .dataset import SPLIT_NAMES
+
+_INPUTS = ("x", "images", "image", "imgs", "data", "inputs", "arr0")
+_LABELS = ("y", "labels", "label", "targets", "target", "arr1")
+_CLASS_NAMES = ("classes", "classnames", "labelnames", "targetnames")
 
 
 def array_key(name: str) -> str:
@@ -44,6 +51,21 @@ class Archive:
             raise InputError(f"It unpacks to more than {MAX_SET_BYTES // 2**30} GiB.")
         return [self._array(name) for name in names]
 
+    def dimensions(self, name: str) -> int:
+        """How many axes an array has, or 0 if it cannot be read. Only its header is unpacked."""
+        assert self._file.zip is not None
+        with suppress(Exception), self._file.zip.open(f"{name}.npy") as entry:  # `read` says why.
+            is_first = npy.read_magic(entry) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            return len(read_header(entry)[0])
+        return 0
+
+    def class_names(self) -> list[str] | None:
+        listed = self.read(*self.named(_CLASS_NAMES)[:1])
+        if not listed or listed[0].dtype.kind not in "SU":
+            return None
+        return [class_name(name) for name in listed[0].ravel().tolist()]
+
     def _array(self, name: str) -> np.ndarray:
         try:
             array = self._file[f"{name}.npy"]
@@ -71,3 +93,29 @@ def open_archive(path: Path) -> Iterator[Archive]:
             raise InputError(f"It cannot be read as an .npz file: {error}.") from None
         with file:
             yield Archive(file)
+
+
+def usual_names(archive: Archive) -> list[str]:
+    """The names of the training inputs and labels, then those of any test ones."""
+    pairs = {split: _pair(archive, words) for split, words in SPLIT_NAMES.items()}
+    train = pairs["train"] or _pair(archive, [""])
+    if not train:
+        raise InputError(
+            f"Its arrays ({', '.join(archive.names) or 'none'}) have no usual names, such as x "
+            "and y. Set dataset.arrays to the names of the inputs and the labels."
+        )
+    return train + (pairs["test"] or pairs["validation"])
+
+
+def _pair(archive: Archive, split_words: Sequence[str]) -> list[str]:
+    found = []
+    for words in (_INPUTS, _LABELS):
+        usual = [name for w in words for s in split_words for name in (w + s, s + w)]
+        found.append(archive.named(usual))
+    inputs, labels = found
+    if (len(inputs), len(labels)) not in ((0, 0), (1, 1)):
+        raise InputError(
+            f"It is unclear which of its arrays ({', '.join(archive.names)}) belong together. Set "
+            "dataset.arrays to the names of the inputs and the labels, then of any test ones."
+        )
+    return inputs + labels

@@ -16,6 +16,7 @@ from meta import Params
 from ..core.errors import InputError
 from ..core.randomness import torch_stream
 from ..core.registry import Component, Registry, SettingError
+
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
 from ..tasks.task import Task, is_labelled
@@ -34,6 +35,8 @@ class LoadedData(ABC):
     credit: str
     test_is_public: ClassVar[bool] = True
     """Whether the test examples are free of anything that a client holds."""
+    held_out: np.ndarray | None = None
+    """Where the user gave one set of rows, this marks those that became the test set."""
 
     @property
     @abstractmethod
@@ -72,6 +75,10 @@ class LoadedData(ABC):
     def normalised(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "LoadedData":
         """The same data, for a model that was trained with this normalisation."""
         raise SettingError("mean" if mean else "std", "this applies only to images.")
+
+    def column(self, name: str) -> np.ndarray:
+        """A value for each row that a partition shares out, such as where it was collected."""
+        raise InputError(f"partition: this dataset has no column {name!r}, since it is no table.")
 
     def partition_facts(self, shards: Sequence[np.ndarray]) -> dict[str, Any]:
         """JSON values on what is lost or shared when clients hold these rows."""
@@ -114,6 +121,14 @@ class Dataset(Component):
     def load_for(self, root: Path, task: Task) -> LoadedData:
         """Override this where the task decides whether targets are read as classes or numbers."""
         return self.load(root)
+
+    def without_feature(self, column: str) -> "Dataset":
+        """The same data, with a column that partitions can read and that the model does not get."""
+        return self
+
+    def with_client_folders(self, layout: str) -> "Dataset":
+        """The same data, read from clients' folders, whose names are the column "folder"."""
+        raise InputError("partition: 'folder' needs a folder of images, and this dataset is none.")
 
     @classmethod
     def recognise(cls, value: Any) -> "Dataset | None":

@@ -4,13 +4,14 @@ pandas parses. This module decides only where the table starts and which rows ho
 """
 
 import io
+import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import reduce
-from itertools import islice, takewhile
+from itertools import islice, takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ import pandas as pd
 from ..core.errors import InputError
 from ..core.memory import check_memory
 from ..core.user_files import read_text
-from .number_text import LARGEST, number, shows_decimal_comma, why_no_number
+from .number_text import LARGEST, MISSING, number, shows_decimal_comma, why_no_number
 
 _SEPARATORS = "\t;,| "
 _ROWS_TO_FIND_A_HEADER_IN = 20
@@ -36,9 +37,12 @@ def column_key(name: str) -> str:
     return re.sub(r"[\W_]", "", name.casefold())
 
 
-def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> "Table":
-    """The table under the first row that `is_header`, or else one that has no header.
+def read_table(
+    path: Path, is_header: Callable[[list[str]], bool], headed: bool | None = False
+) -> "Table":
+    """The table under the first row that `is_header`.
 
+    If none is, `headed` says whether the table's first row is a header. With None, its cells do.
     The separator is the one under which that row turns up. Use it and the table within
     `blamed_on(path)`, which names the file in errors.
     """
@@ -52,7 +56,27 @@ def read_table(path: Path, is_header: Callable[[list[str]], bool]) -> "Table":
     separator = max(_SEPARATORS, key=lambda separator: _rows_split(heads[separator]))
     head = heads[separator]
     title = list(takewhile(lambda row: len(head[row]) == 1, head))
-    return Table(data, separator, head, None, title[-1] if 0 < len(title) < len(head) else 0)
+    skipped = title[-1] if 0 < len(title) < len(head) else 0
+    rows = [row for row in head if row > skipped]
+    if rows and (headed or (headed is None and _starts_with_names([head[row] for row in rows]))):
+        return Table(data, separator, head, head[rows[0]], rows[0])
+    return Table(data, separator, head, None, skipped)
+
+
+def _starts_with_names(rows: list[list[str]]) -> bool:
+    """Names stand above numbers, or are words that their columns never repeat, or count from 0."""
+
+    def is_number(cell: str) -> bool:
+        return any(map(str.isdigit, cell)) and not math.isnan(number(cell.replace(",", "."), "."))
+
+    columns = [(cells[0], cells[1:]) for cells in zip_longest(*rows, fillvalue="")]
+    columns = [(first, rest) for first, rest in columns if first.lower() not in MISSING]
+    words = [(first, rest) for first, rest in columns if not is_number(first)]
+    if any(2 * sum(map(is_number, rest)) > len(rest) for _, rest in words):
+        return True
+    if len(words) == len(columns):
+        return not any(first in rest for first, rest in words)
+    return len(columns) > 2 and all(first == str(at) for at, (first, _) in enumerate(columns))
 
 
 class Table:
@@ -103,6 +127,14 @@ class Table:
             return ~np.isnan(self._numbers[column][self._keep])
         return self._texts[column][self._keep] != ""
 
+    def cells(self, decimal: str, as_text: Collection[int]) -> pd.DataFrame:
+        """Columns of plain numbers in float64 and all others as strings, by their rows' numbers."""
+        columns = range(self.width)
+        plain = {at for at in columns if at not in as_text and self._is_parsed(at, decimal)}
+        self._parse_texts(at for at in columns if at not in plain)
+        whole = [self._numbers[at] if at in plain else self._texts[at] for at in columns]
+        return pd.DataFrame({at: whole[at][self._keep] for at in columns}, self.rows)
+
     def decimal_mark(self, columns: Sequence[int]) -> str | None:
         """A comma if a cell of these columns proves it to be the mark, and otherwise None."""
         if self._comma_columns.intersection(columns):
@@ -149,7 +181,7 @@ class Table:
             if column.dtype.kind in "iuf":
                 values = column.to_numpy(np.float64)
                 if not (abs(values) > LARGEST).any():
-                    numbers[at] = values.astype(np.float32)
+                    numbers[at] = values
         return numbers, len(frame)
 
     def _parse_texts(self, columns: Iterable[int]) -> None:

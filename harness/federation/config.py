@@ -87,7 +87,7 @@ class FederationConfig(Channel):
         partition: How clients share the data.
         model: What they train.
         strategy: A client algorithm, or an aggregator for FedAvg's clients.
-        clients: How many there are.
+        clients: How many there are. A natural partition decides this by itself.
         clients_per_round: How many are sampled. By default, all.
         max_examples: A client trains on at most this many of its examples, drawn anew each round.
         rounds: How many to run.
@@ -154,7 +154,8 @@ class FederationConfig(Channel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.clients_per_round or 0) > self.clients:
+        self.__dict__["dataset"] = self.partition.prepared(self.dataset)
+        if not self.partition.decides_clients and (self.clients_per_round or 0) > self.clients:
             raise SettingError("clients_per_round", f"there are only {self.clients} clients.")
         if max(self.capture.rounds, default=0) > self.rounds:
             raise SettingError("capture.rounds", f"the run has only {self.rounds} rounds.")

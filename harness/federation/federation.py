@@ -13,6 +13,7 @@ from ..core.errors import suggest
 from ..core.randomness import numpy_stream, torch_stream
 from ..core.registry import SettingError
 from ..data.dataset import LoadedData, data_root
+from ..data.partitions import share_out, sharing_caveats
 from ..modalities.examples import Examples
 from ..models.architecture import Blueprint
 from ..models.state import check_real, for_training, named_tensors
@@ -30,6 +31,7 @@ class Federation:
     The server and every worker build one from the same config, and agree on all of it.
 
     Attributes:
+        config: The one given, with the number of clients that the partition made.
         task: The config's, with its open settings fitted to the test set.
         metrics: The names of the task's metrics.
         roles: Which of the model's tensors are trained, and which are statistics.
@@ -133,9 +135,16 @@ class Federation:
 
     def _share_out(self) -> None:
         config = self.config
-        self.shards = config.partition.split(
-            self.data, config.clients, numpy_stream(config.seed, "partition")
-        )
+        rng = numpy_stream(config.seed, "partition")
+        self.shards = share_out(config.partition, self.data, config.clients, rng)
+        self.caveats += sharing_caveats(self.shards, self.data)
+        if (clients := len(self.shards)) != config.clients:
+            if "clients" in config.model_fields_set:
+                raise SettingError(
+                    "clients",
+                    f"the partition makes {clients}, not {config.clients}. Leave this setting out.",
+                )
+            self.config = config.model_copy(update={"clients": clients})
         labelled = is_labelled(self.data.row_labels).numpy()
         self._counts = [int(labelled[rows].sum()) for rows in self.shards]
         self.active = np.flatnonzero(self._counts)

@@ -62,8 +62,8 @@ def serving(
     """A server that writes to `out`, for any engine to run. All checks come before any write."""
     check_destination(out, resume=resume, overwrite=overwrite)
     resumed = RunFolder(out) if resume and (out / "config.json").exists() else None
-    config = _resolved(config, resumed)
-    federation = Federation(config)
+    federation = Federation(_resolved(config, resumed))
+    config = federation.config
     facts = provenance(
         federation.device, data_sha256=federation.data.digest(), code=config.source_files()
     )

@@ -12,6 +12,8 @@ from meta import Params
 from ...core.errors import InputError
 from ...data.dataset import LoadedData, digest_of, victim_rows
 from ..examples import Examples
+
+from ...data.targets import held_out_fifth
 from .examples import ImageExamples
 from .inputs import ImageInput
 
@@ -25,6 +27,9 @@ class ImageData(LoadedData):
     test: ImageExamples
     class_names: Sequence[str]
     credit: str = ""
+    held_out: np.ndarray | None = None
+    folders: np.ndarray | None = None
+    """The client's folder that each training image came from."""
 
     @classmethod
     def of(
@@ -49,14 +54,18 @@ class ImageData(LoadedData):
         credit: str = "",
         inputs: ImageInput | None = None,
     ) -> "ImageData":
-        """From one set: every fifth example of each class becomes a test example."""
-        held_out = torch.zeros(len(labels), dtype=torch.bool)
-        for label in labels.unique():
-            held_out[(labels == label).nonzero()[4::5]] = True
-        if not held_out.any():
-            raise InputError("No class has five examples, so none can be set aside for testing.")
+        """From one set: every fifth example of each class becomes a test example.
+
+        `labels` may also be real numbers, or rows of them, of which a fifth is drawn.
+        """
+        held_out = fifth_of(labels)
         train, test = ((images[rows], labels[rows]) for rows in (~held_out, held_out))
         return cls.of(train, test, class_names, credit, inputs)
+
+    def column(self, name: str) -> np.ndarray:
+        return (
+            self.folders if name == "folder" and self.folders is not None else super().column(name)
+        )
 
     @property
     def inputs(self) -> ImageInput:
@@ -92,6 +101,18 @@ class ImageData(LoadedData):
 
     def digest(self) -> str:
         return digest_of(self.train.images, self.train.labels, self.test.images, self.test.labels)
+
+
+def fifth_of(labels: Tensor) -> Tensor:
+    """Marks the examples that become the test set, where there is no other."""
+    if labels.is_floating_point() or labels.dim() > 1:
+        return torch.from_numpy(held_out_fifth(labels.numpy()))
+    held_out = torch.zeros(len(labels), dtype=torch.bool)
+    for label in labels.unique():
+        held_out[(labels == label).nonzero()[4::5]] = True
+    if not held_out.any():
+        raise InputError("No class has five examples, so none can be set aside for testing.")
+    return held_out
 
 
 def image_knowledge(public: ImageExamples) -> Params:

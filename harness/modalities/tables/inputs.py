@@ -36,6 +36,16 @@ class Column(Component):
     def width(self) -> int:
         return len(self.categories) or 1 + self.flags_missing
 
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """From strings, of which an unknown one is the last category, or from floats and NaN."""
+        if self.categories:
+            places = {category: at for at, category in enumerate(self.categories)}
+            found = np.array([places.get(value, self.width - 1) for value in values], np.int64)
+            return found[:, None] == np.arange(self.width)
+        missing = np.isnan(values)
+        scaled = np.where(missing, 0, (values - self.mean) / self.scale)
+        return np.column_stack([scaled, missing][: self.width])
+
     def decode(self, features: np.ndarray) -> np.ndarray:
         if self.categories:
             return np.array(self.categories, object)[features.argmax(1)]
@@ -118,6 +128,17 @@ class TableInput(Inputs):
         columns = self.columns or [Column(name=f"x{at}") for at in range(self.num_features)]
         edges = pairwise(accumulate((column.width for column in columns), initial=0))
         return [(column, slice(*edge)) for column, edge in zip(columns, edges, strict=True)]
+
+    def encode(self, table: "pd.DataFrame") -> Tensor:
+        """Rows in the table's own names and units, as the model takes them."""
+        from .cells import Cells, find_column  # pandas is slow to import.
+
+        rows = np.empty((len(table), self.num_features), np.float32)
+        names = list(map(str, table.columns))
+        for column, span in self.spans():
+            cells = Cells(column.name, table.iloc[:, find_column(names, column.name, "")])
+            rows[:, span] = column.encode(cells.categories if column.categories else cells.numbers)
+        return torch.from_numpy(rows)
 
     def decode(self, rows: Tensor) -> "pd.DataFrame":
         """Rows of features in the table's own names and units. A missing number is NaN."""

@@ -1,7 +1,10 @@
 """Read arrays of images and labels, and refuse those that could mean two things."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -10,8 +13,10 @@ from pydantic import PositiveFloat, PositiveInt, field_validator
 from torch import Tensor
 
 from ....core.errors import InputError
-from ....data.dataset import Dataset
-from ..data import ImageData
+from ....data.dataset import Dataset, LoadedData
+from ....tasks.classification import Classification
+from ....tasks.task import Task
+from ..data import ImageData, fifth_of
 from ..inputs import ImageInput
 from .files import plain_text
 
@@ -44,7 +49,15 @@ class ArrayDataset(Dataset):
     def _as_tuple(cls, value: Any) -> Any:
         return None if value is None else np.ravel(value).tolist()
 
-    def _assemble(self, parts: Sequence[Part], names: Sequence[str] | None) -> ImageData:
+    def load(self, root: Path) -> LoadedData:
+        return self.load_for(root, Classification())
+
+    @abstractmethod
+    def load_for(self, root: Path, task: Task) -> LoadedData: ...
+
+    def _assemble(
+        self, parts: Sequence[Part], names: Sequence[str] | None, task: Task
+    ) -> ImageData:
         """From a training part and perhaps a test part."""
         if (self.mean is None) != (self.std is None):
             raise InputError("Give both dataset.mean and dataset.std, or neither.")
@@ -55,12 +68,17 @@ class ArrayDataset(Dataset):
         ):
             train, test = (f"{array.dtype} of shape {array.shape[1:]}" for array in arrays)
             raise InputError(f"The training images are {train}, but the test images {test}.")
-        columns = [_label_column(labels, len(images)) for images, labels in parts]
-        labels, names = _class_numbers(columns, names)
+        if task.has_classes:
+            columns = [_label_column(labels, len(images)) for images, labels in parts]
+            labels, names = _class_numbers(columns, names)
+        else:
+            labels = _real_targets(parts)
+            names = names if names and labels.shape[1:] == (len(names),) else ()
         inputs = ImageInput(arrays[0].shape[1:], mean=self.mean or 0.5, std=self.std or 0.5)
         images = self._pixels(np.concatenate(arrays))
         if len(parts) == 1:
-            return ImageData.split(images, labels, names, inputs=inputs)
+            data = ImageData.split(images, labels, names, inputs=inputs)
+            return replace(data, held_out=fifth_of(labels).numpy())
         count = len(arrays[0])
         return ImageData.of(
             (images[:count], labels[:count]), (images[count:], labels[count:]), names, inputs=inputs
@@ -83,7 +101,8 @@ class ArrayDataset(Dataset):
         elif images.ndim != 4:
             raise InputError(
                 f"The images have the shape {images.shape}, which is not NHW, NHWC or NCHW. "
-                "For flat rows, set dataset.shape to [channels, height, width]."
+                "For flat rows, set dataset.shape to [channels, height, width] or, if they are "
+                "a table, pass the arrays as dataset=(X, y)."
             )
         elif (self.layout or _evident_layout(images.shape)) == "nhwc":
             images = images.transpose(0, 3, 1, 2)
@@ -146,19 +165,36 @@ def _label_column(labels: np.ndarray, count: int) -> np.ndarray:
     if labels.shape != (count,):
         raise InputError(
             f"There are {count} images, but the labels have the shape {labels.shape}. "
-            "Give each image one class, as a number, a name or a one-hot row."
+            "Give each image one class, as a number, a name or a one-hot row. For several "
+            'targets, set task = "multilabel" or "regression".'
         )
     if labels.dtype.kind in "SU":
         return np.array([class_name(label) for label in labels.tolist()])
     if labels.dtype.kind not in "buif":
         raise InputError(f"The labels are {labels.dtype}, not whole numbers or strings.")
     numbers = labels.astype(np.float64)
-    for row in np.flatnonzero(numbers != numbers.round().clip(0, MAX_CLASSES - 1))[:1]:
+    if (bad := np.flatnonzero(numbers != numbers.round().clip(0, MAX_CLASSES - 1))).size:
         raise InputError(
-            f"Example {row} has the label {labels[row]}, which is not a whole number from 0 to "
-            f"{MAX_CLASSES - 1:,}."
+            f"Example {bad[0]} has the label {labels[bad[0]]}, which is not a whole number from 0 "
+            f'to {MAX_CLASSES - 1:,}. If the labels are amounts, set task = "regression".'
         )
     return numbers.astype(np.int64)
+
+
+def _real_targets(parts: Sequence[Part]) -> Tensor:
+    """A finite number, or a row of them, for each image."""
+    for images, targets in parts:
+        if targets.dtype.kind not in "buif":
+            raise InputError(f"This task needs numbers as targets, and they are {targets.dtype}.")
+        if targets.ndim > 2 or targets.shape != (len(images), *parts[0][1].shape[1:]):
+            raise InputError(
+                f"There are {len(images)} images, but the targets have the shape {targets.shape}. "
+                "Give each image one number, or as many as every other."
+            )
+    values = torch.from_numpy(np.concatenate([targets for _, targets in parts]).astype(np.float64))
+    if len(bad := (~values.float().isfinite()).nonzero()):
+        raise InputError(f"Example {int(bad[0, 0])} has a target that is NaN or infinite.")
+    return values.float()
 
 
 def class_name(label: object) -> str:

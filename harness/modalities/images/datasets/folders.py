@@ -1,15 +1,17 @@
 """A folder of class folders."""
 
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from ....core.errors import InputError, suggest
 from ....data.dataset import DATASETS, SPLIT_NAMES, Dataset
 from ....data.paths import DataPath, check_spelling, locate
-from ..data import ImageData
+from ..data import ImageData, fifth_of
 from .bit_depth import White
 from .files import entries, image_files, is_image, plain_text, read_images
 
@@ -23,6 +25,7 @@ class ImageFolder(Dataset):
         size: The side of the square that images are scaled and cropped to. By default they take
             the commonest size.
         white: The value of a white pixel, in files of more than 8 bits.
+        layout: Where clients' folders are, if there are any. The partition "folder" sets it.
     """
 
     breadth = 9
@@ -30,6 +33,14 @@ class ImageFolder(Dataset):
     path: DataPath
     size: PositiveInt | None = None
     white: White = None
+    layout: Literal["client/class", "class/client"] | None = Field(
+        default=None, exclude_if=lambda layout: layout is None
+    )
+
+    def with_client_folders(self, layout: str) -> "ImageFolder":
+        if self.layout not in (None, layout):
+            raise InputError(f"partition.layout is {layout!r}, and dataset.layout is not.")
+        return self.model_copy(update={"layout": layout})
 
     @classmethod
     def recognise(cls, value: Any) -> "ImageFolder | None":
@@ -46,8 +57,11 @@ class ImageFolder(Dataset):
         folder = locate(self.path, root)
         splits = split_folders(folder)
         held_out = splits.get("test") or splits.get("validation")
-        train = class_files(splits.get("train", folder))
+        training = splits.get("train", folder)
+        train, clients = self._files(training) if self.layout else (class_files(training), {})
         test = class_files(held_out) if held_out else {}
+        if held_out and self.layout and not any(map(_holds_images, subfolders(held_out))):
+            test, _ = self._files(held_out)
         if new := sorted(test.keys() - train.keys()):
             raise InputError(f"The class {new[0]!r} is in {held_out}, but has no training images.")
 
@@ -57,12 +71,34 @@ class ImageFolder(Dataset):
         size = (self.size, self.size) if self.size else None
         images = read_images([file for file, _ in rows], size, white=self.white)
         labels = torch.tensor([label for _, label in rows])
-        if not test:
-            return ImageData.split(images, labels, names)
         count = sum(map(len, train.values()))
-        return ImageData.of(
-            (images[:count], labels[:count]), (images[count:], labels[count:]), names
+        tested = torch.arange(len(rows)) >= count if test else fifth_of(labels)
+        data = ImageData.of(
+            (images[~tested], labels[~tested]), (images[tested], labels[tested]), names
         )
+        folders = np.array([clients.get(file, "") for file, _ in rows])[~tested.numpy()]
+        return replace(data, folders=folders if clients else None)
+
+    def _files(self, folder: Path) -> tuple[dict[str, list[Path]], dict[Path, str]]:
+        """The images of each class, and the client of each image, from two levels of folders."""
+        classes: dict[str, list[Path]] = {}
+        clients: dict[Path, str] = {}
+        for outer, files in class_files(folder).items():
+            for file in files:
+                _, inner, *below = file.relative_to(folder).parts
+                if not below:
+                    raise InputError(
+                        f"The image {file} must lie two folders deep, as {self.layout}/image."
+                    )
+                check_spelling(inner)
+                pair = outer, plain_text(inner)
+                clients[file], name = pair if self.layout == "client/class" else pair[::-1]
+                classes.setdefault(name, []).append(file)
+        return dict(sorted(classes.items())), clients
+
+
+def _holds_images(folder: Path) -> bool:
+    return any(map(is_image, entries(folder)))
 
 
 def subfolders(folder: Path) -> list[Path]:
@@ -102,7 +138,7 @@ def split_folders(folder: Path) -> dict[str, Path]:
     nested = [path for path in named if subfolders(path)]
     if len(named) > 1 and not others and not nested:
         raise InputError(f"{named[0]} holds no class folders. Put each class's images in its own.")
-    if all(others and any(map(is_image, entries(path))) for path in nested):
+    if all(others and _holds_images(path) for path in nested):
         return {}
     splits = {meanings[path.name.lower()]: path for path in named}
     for path in children:

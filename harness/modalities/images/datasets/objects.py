@@ -13,6 +13,7 @@ from torch.utils import data
 from ....core.errors import InputError
 from ....core.randomness import borrowed_global_generators
 from ....data.dataset import DATASETS
+from ....tasks.task import Task
 from ..data import ImageData
 from .arrays import ArrayDataset, Part, class_name
 from .bit_depth import WhiteLevel, is_deep_grey, white_is_zero
@@ -47,7 +48,7 @@ class TorchDataset(ArrayDataset):
         parts = value if isinstance(value, tuple | list) and len(value) == 2 else (value, None)
         return cls(train=parts[0], test=parts[1]) if isinstance(parts[0], data.Dataset) else None
 
-    def load(self, root: Path) -> ImageData:
+    def load_for(self, root: Path, task: Task) -> ImageData:
         datasets = [self.train] if self.test is None else [self.train, self.test]
         names = [_class_names(dataset) for dataset in datasets]
         try:
@@ -58,7 +59,7 @@ class TorchDataset(ArrayDataset):
             with borrowed_global_generators(0):
                 parts = [_read(dataset, self.white, scale) for dataset in datasets]
             scale.check()
-            return self._assemble(parts, names[0])
+            return self._assemble(parts, names[0], task)
         except InputError as error:
             raise InputError(f"dataset {self._title(self.train)}: {error}") from None
 
