@@ -50,7 +50,8 @@ def check_dataset(dataset: Dataset, task: Any = "classification") -> None:
         if task.has_classes:
             labels = examples.labels
             promise(
-                labels.dtype == torch.int64 and 0 <= labels.min() <= labels.max() < len(data.class_names),
+                labels.dtype == torch.int64
+                and 0 <= labels.min() <= labels.max() < len(data.class_names),
                 "Each class must be an int64 from 0 that has a name in class_names.",
             )
     promise(_are_finite(data.public_knowledge()), "Public knowledge must be finite tensors.")

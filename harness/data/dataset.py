@@ -16,7 +16,6 @@ from meta import Params
 from ..core.errors import InputError
 from ..core.randomness import torch_stream
 from ..core.registry import Component, Registry, SettingError
-
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
 from ..tasks.task import Task, is_labelled

@@ -32,7 +32,9 @@ def test_built_in_partitions(name, folder):
         "metis": ({}, "generated-graph"),
         "neighbourhood": ({}, "generated-graph"),
     }.get(name, ({}, "digits"))
-    check_partition(PARTITIONS.build(name, **settings), dataset, may_overlap=name == "neighbourhood")
+    check_partition(
+        PARTITIONS.build(name, **settings), dataset, may_overlap=name == "neighbourhood"
+    )
 
 
 def test_built_in_datasets_that_need_no_download(folder):

@@ -11,9 +11,8 @@ from meta import Params
 
 from ...core.errors import InputError
 from ...data.dataset import LoadedData, digest_of, victim_rows
-from ..examples import Examples
-
 from ...data.targets import held_out_fifth
+from ..examples import Examples
 from .examples import ImageExamples
 from .inputs import ImageInput
 

@@ -1,6 +1,7 @@
 """One column of a user's table, read as numbers or as categories."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -91,12 +92,14 @@ class Cells:
         else:
             values = self._each(lambda value: number(_text(value), self.decimal or "."), float)
         if (wrong := ~(abs(values) <= LARGEST) & ~self.is_missing).any():
-            cause = why_no_number(self.texts[wrong][0], self.decimal)
-            raise self.error(
-                wrong,
-                f"{cause} If its values are categories, list it in dataset.categorical. If this "
-                "one stands for no value, list it in dataset.missing.",
-            )
+            text = self.texts[wrong][0]
+            cause = why_no_number(text, self.decimal)
+            if not _LIKE_A_NUMBER.fullmatch(text):
+                cause += (
+                    " If its values are categories, list it in dataset.categorical. If this one "
+                    "stands for no value, list it in dataset.missing."
+                )
+            raise self.error(wrong, cause)
         return np.where(self.is_missing, np.nan, values)
 
     @property
@@ -108,10 +111,11 @@ class Cells:
         return bool(2 * alike[~self.is_missing].sum() > (~self.is_missing).sum())
 
     def check_spellings(self) -> None:
-        """Refuse categories that differ only in case, which may or may not be one."""
+        """Refuse categories that differ only in case, spacing or a full stop, which may be one."""
         spellings: dict[str, str] = {}
         for text in pd.unique(self.categories):
-            if (first := spellings.setdefault(text.casefold(), text)) != text:
+            key = "".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".")
+            if (first := spellings.setdefault(key, text)) != text:
                 raise self.error(
                     self.texts == text,
                     f"{text!r} is also spelt {first!r}. Spell them alike or, if they differ, list "

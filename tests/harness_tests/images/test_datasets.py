@@ -175,7 +175,7 @@ def test_other_arrays_can_be_named(npz):
     ("changes", "message"),
     [
         ({"x": IMAGES[..., :3]}, "Set dataset.layout"),
-        ({"x": IMAGES.reshape(10, -1)}, "set dataset.shape"),
+        ({"x": IMAGES.reshape(-1)}, "set dataset.shape"),
         ({"x": IMAGES / 16}, "Set dataset.white"),
         ({"x": IMAGES // 255}, "Set dataset.white"),
         ({"x": IMAGES / 127.5 - 1}, "dataset.mean and dataset.std"),

@@ -59,6 +59,7 @@ def test_rows_decode_to_the_table_with_its_missing_values():
     table.loc[::2, "weight"], table.loc[::3, "job"] = np.nan, None
     data = load(table, target="sick")
     expected = table[~data.held_out].drop(columns="sick").fillna({"job": "(missing)"})
+    expected = expected.astype({"age": float})
     found = data.inputs.decode(data.train.rows)
     pd.testing.assert_frame_equal(found, expected.reset_index(drop=True), check_dtype=False)
     assert [data.class_names[c] for c in data.row_labels] == list(table.sick[~data.held_out])
@@ -170,6 +171,7 @@ def test_the_task_decides_how_targets_are_read():
         ({"pay": ["$1,200", "$900"] * 30}, "Row 0, column 'pay'"),
         ({"day": ["2024-01-02", "2024-01-03"] * 30}, "Row 0, column 'day'"),
         ({"sex": ["Male", "male", "Female"] * 20}, "'male' is also spelt 'Male'"),
+        ({"sick": ["no", "yes", "yes."] * 20}, "'yes.' is also spelt 'yes'"),
         ({"ward": ["a"] * 59 + ["Total"]}, "Row 59, 'Total', looks like a summary"),
         ({"blank": np.nan}, "'blank' has no value"),
         ({"sick": ["yes", None] * 30}, "Row 1, column 'sick': the target is missing"),
