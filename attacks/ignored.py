@@ -3,14 +3,15 @@
 Each function returns none if there is nothing to say.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 
-from harness.channel.compressor import COMPRESSORS, Compressor
-from harness.channel.defences import DEFENCES, TRAINING_STAGES, GaussianNoise
 from harness.observation import Observation
+from harness.privacy.distortion import Stage
 
+from .distortion import alters_training, described, stages
+from .stand_in import imitates, sees_update
 from .steps import step_count
 
 _MOST_NAMED = 4
@@ -42,22 +43,35 @@ def unmodelled_channel(
 
     Args:
         observation: Has the channel.
-        is_imitated: The attack sends its guess's update through the stand-ins that there are.
-        is_replayed: It repeats the client's steps, and so the defences within them.
+        is_imitated: The attack sends its guess's update through `channel_stand_in`.
+        is_replayed: It repeats the client's round, with its algorithm and the defences within.
     """
-    channel, sentences = observation.channel, []
-    for defence in channel.defences:
-        # Noise has no differentiable part, so its stand-in is complete.
-        is_known = type(defence) is GaussianNoise or defence.overrides("stand_in")
-        misses_update = defence.overrides("apply") and not (is_imitated and is_known)
-        if misses_update or (defence.overrides(*TRAINING_STAGES) and not is_replayed):
-            sentences.append(f"It did not model the defence {DEFENCES.name_of(defence)!r}.")
-    compressor = channel.compressor
-    methods = "imitate", "imitate_all", "stand_in"
-    is_known = any(getattr(type(compressor), m) is not getattr(Compressor, m) for m in methods)
-    if not (compressor.lossless or (is_imitated and is_known)):
-        sentences.append(f"It did not model the compressor {COMPRESSORS.name_of(compressor)!r}.")
-    return sentences
+
+    def is_modelled(stage: Stage) -> bool:
+        if stage.distortion().exact:
+            return True
+        if alters_training(stage) and not is_replayed:
+            return False
+        if sees_update(stage):
+            return is_imitated and imitates(observation, stage)
+        return is_replayed or not stage.distortion().unknown
+
+    return _unmodelled(observation, is_modelled)
+
+
+def undeclared_stages(observation: Observation) -> list[str]:
+    """Those that an attack leaves out if it goes by declarations alone, and runs no stand-in."""
+
+    def is_modelled(stage: Stage) -> bool:
+        declared = stage.distortion()
+        return declared.exact or not (declared.unknown or alters_training(stage))
+
+    return _unmodelled(observation, is_modelled)
+
+
+def _unmodelled(observation: Observation, is_modelled: Callable[[Stage], bool]) -> list[str]:
+    left_out = (stage for stage in stages(observation) if not is_modelled(stage))
+    return [f"It did not model {described(stage)}." for stage in left_out]
 
 
 def left_for_time(observation: Observation, attacked: Observation) -> list[str]:

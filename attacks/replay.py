@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,17 +10,23 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 import meta
-from harness.channel.payload import from_bytes
+from harness.channel.messages import joined
+from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.examples import Examples
 from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.models.state import trainable_parameters
 from harness.observation import Observation
+from harness.training.local import one_gradient
 from harness.training.optimizers import OPTIMIZERS
-from harness.training.rules import DPSGD
+from harness.training.rules import Rule
 from meta import Params
+from meta.forward.special_modules import require_supported
 from meta.params import LossFunction
+
+from .distortion import described, stages
+from .stand_in import channel_stand_in
 
 
 class Replay:
@@ -43,16 +50,21 @@ class Replay:
         self._loss_fn = observation.loss_fn if loss_fn is None else loss_fn
         self._weights = {n: w.detach() for n, w in trainable_parameters(self._model).items()}
         self._gradient = meta.LossGradient(self._model, self._loss_fn)
-        payload = from_bytes(observation.payload)[0]
-        device = next(iter(self._weights.values())).device
-        self.channel = observation.channel.stand_in({n: t.to(device) for n, t in payload.items()})
+        self._channel = channel_stand_in(observation)
 
     def __call__(self, examples: Examples) -> Params:
         return self._mean([self.channel(self._local(own)) for own in self._split(examples)])
 
     def unsent(self, examples: Examples) -> Params:
-        """The update before any defence or compression."""
-        return self._mean([self._local(own) for own in self._split(examples)])
+        """The update as it enters the channel."""
+        return self._update(self._mean([self._local(own) for own in self._split(examples)]))
+
+    def channel(self, sent: Params) -> Params:
+        """The update as it would arrive. The observed extras stand for any that `sent` lacks."""
+        return self._update(self._channel(joined(sent, self._observation.extras) | sent))
+
+    def _update(self, sent: Params) -> Params:
+        return {name: sent[name] for name in self._weights}
 
     def gradient(self, examples: Examples, shift: Params | None = None) -> Params:
         """One gradient of all the examples, at the broadcast weights less `shift`."""
@@ -82,8 +94,45 @@ class Replay:
         return total
 
 
+class BareReplay(Replay):
+    """Leaves out the client's algorithm, and its defences of the batch and the gradient."""
+
+    def _local(self, examples: Examples) -> Params:
+        training = self._observation.training
+        if training is None:
+            return one_gradient(self._model, self._weights, examples, self._loss_fn, ())
+        return training.replay(self._model, examples, loss_fn=self._loss_fn)
+
+
+def check_replayable(model: nn.Module) -> None:
+    """Refuse a model that cannot run on other weights than its own, such as TorchScript."""
+    for name, module in model.named_modules():
+        try:
+            require_supported(module, name and f"{name}.")
+        except (TypeError, ValueError) as error:
+            raise InputError(f"This model cannot be attacked. {error}") from error
+
+
+@torch.no_grad()
+def check_ties(model: nn.Module, probe: Any) -> None:
+    """Refuse a model that runs on `probe`, but reads a stored view or function of its weights."""
+    try:
+        meta.functional_forward(model, {n: w.clone() for n, w in model.named_parameters()}, probe)
+    except RuntimeError as error:
+        raise InputError(f"This model cannot be attacked. {error}") from error
+
+
 def approximations(observation: Observation) -> list[str]:
-    """Sentences on why even the true data would not replay to the observed update."""
+    """Sentences on why even the true data may not replay to the observed update."""
+    return known_differences(observation) + [
+        f"What {described(stage)} does to the message is not declared."
+        for stage in stages(observation)
+        if stage.distortion().unknown
+    ]
+
+
+def known_differences(observation: Observation) -> list[str]:
+    """Those of the `approximations` that are known to make a difference."""
     reasons = list(observation.caveats)
     if any(drops_out(m) or _holds_dropout_rate(m) for m in observation.model.modules()):
         reasons.append("The client's dropout masks are unknown.")
@@ -93,8 +142,9 @@ def approximations(observation: Observation) -> list[str]:
         name = training.optimizer.optimizer
         if not OPTIMIZERS[name].exact_twin:
             reasons.append(f"The replay of {name} leaves out the rounding of its 8-bit state.")
-        if isinstance(training.rule, DPSGD):
-            reasons.append("DP-SGD's sampled batches and its noise are unknown.")
+        rule = training.rule
+        if rule.distortion().noise or type(rule).sample is not Rule.sample:
+            reasons.append(f"The batches or the noise that {described(rule)} drew are unknown.")
     return reasons
 
 

@@ -7,7 +7,7 @@ import torch
 from harness.core.errors import InputError
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.training.local import LocalTraining
+from harness.training.local import LocalTraining, proximal
 from harness.training.optimizers import build_twin
 from meta import optim
 
@@ -48,8 +48,9 @@ def sgd_response(training: LocalTraining, steps: int, decay: float) -> tuple[flo
     """`(a, b)` such that a constant gradient `g` gives SGD the update `a * start + b * g`."""
     config = training.optimizer
     moved, velocity, start, gradient = torch.eye(4, dtype=torch.float64)
-    pull = decay * (start - moved) - training.proximal_mu * moved
-    velocity = config.sgd_momentum * velocity + gradient + pull
+    weight = start - moved
+    followed = proximal(training.proximal_mu, {"w": start})({"w": weight}, {"w": gradient})["w"]
+    velocity = config.sgd_momentum * velocity + followed + decay * weight
     step = torch.stack([moved + config.learning_rate * velocity, velocity, start, gradient])
     shrinkage, gain = step.matrix_power(steps)[0, 2:].tolist()
     return shrinkage, gain

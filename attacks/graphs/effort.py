@@ -24,7 +24,7 @@ class Effort:
         return self.interrupted or self.progress() >= 1
 
     def prelude(self, fraction: float) -> Stop:
-        """For a stage before the fits, which may take `fraction` of the time or add that much work."""
+        """For a stage before the fits: it may take `fraction` of the time, or add as much work."""
         done = 0.0
 
         def stop(cost: float) -> bool:

@@ -13,7 +13,7 @@ from harness.observation import Observation
 from meta import Params
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
-from ..ignored import left_for_time, unmodelled_channel, unused_attachments
+from ..ignored import left_for_time, undeclared_stages, unused_attachments
 from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
 from .client.verification import Verifier
@@ -83,7 +83,7 @@ class GraphMatching(Attack):
         distance = verifier(inputs, edge_index, labels)
         ignored = [
             *unused_attachments(whole),
-            *unmodelled_channel(whole, is_imitated=True),
+            *undeclared_stages(whole),
             *left_for_time(whole, observation),
             *filter(None, [evidence.distorted]),
         ]

@@ -14,7 +14,8 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
-from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
+from ..distortion import distortion_of
+from ..ignored import left_for_time, undeclared_stages, unused_attachments, unused_tensors
 from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
 from .client.victim import (
@@ -57,6 +58,7 @@ class GraphRecovery(Attack):
         found = Features(space.basis, "span", False)
         skipped: dict[str, str] = {}
         counted = tries.exact and not space.truncated and not observation.caveats
+        counted &= not distortion_of(observation).unknown
         if granted is not None and counted and len(granted) < space.rank:
             raise InputError(
                 f"{len(granted)} labels are granted, and the update shows at least {space.rank} "
@@ -111,7 +113,7 @@ class GraphRecovery(Attack):
         details |= {"nodes": len(inputs), "class_counts": counts}
         details["ignored"] = ignored = [
             *unused_attachments(whole),
-            *unmodelled_channel(whole, is_imitated=True),
+            *undeclared_stages(whole),
             *left_for_time(whole, observation),
         ]
         if best is None:

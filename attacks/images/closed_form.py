@@ -102,8 +102,11 @@ class ClosedForm(Attack):
                     break
         except KeyboardInterrupt:
             interrupted = True
-        details = {"verified": verified, "rank": factors.rank, "rounds": rounds}
         found = _solution(observation, inputs, layer, split, replayed)
+        if any(defence.overrides("defend_batch") for defence in observation.channel.defences):
+            # The layer took the defended batch, which only a replay can tell from the client's.
+            verified &= found.mismatch < _REPLAYED
+        details = {"verified": verified, "rank": factors.rank, "rounds": rounds}
         ignored = [
             *unused_tensors(observation, layer.names, "the closed form solves one layer"),
             *unused_attachments(observation),

@@ -1,6 +1,6 @@
-"""Free errors: optimise each example's loss derivative by the outputs, in place of its label.
+"""Optimise each example's error, the loss's gradient by the outputs, in place of its label.
 
-A gradient depends on the loss and the labels through those derivatives alone. So a loss that is
+A gradient depends on the loss and the labels through those errors alone. So a loss that is
 linear in the outputs, with them as its targets, stands for any loss, label format and set of heads.
 It also cuts the path from pixels through the prediction, which traps matching on a trained model.
 """
@@ -21,6 +21,12 @@ def heads_of(outputs: Any, count: int) -> list[Tensor]:
     if not heads:
         raise InputError(f"No output of the model has a row for each of its {count} inputs.")
     return heads
+
+
+def has_batch_outputs(outputs: Any, count: int) -> bool:
+    """Whether the model also returns something for the whole batch, such as an auxiliary loss."""
+    leaves = (leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor))
+    return any(leaf.is_floating_point() and not _is_head(leaf, count) for leaf in leaves)
 
 
 def joined(heads: list[Tensor]) -> Tensor:

@@ -11,6 +11,8 @@ from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 
+from ..replay import check_replayable
+
 
 @dataclass(frozen=True)
 class Head:
@@ -67,6 +69,7 @@ class Call:
 @torch.enable_grad()
 def trace(model: nn.Module, batch: Tensor) -> tuple[list[Call], Any]:
     """The layers that a copy of `model` calls, in order, and its output, on autograd's tape."""
+    check_replayable(model)
     model = copy_model(model).requires_grad_(False)
     calls: list[Call] = []
     for name, module in model.named_modules():

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
+from harness.channel.compressors.numerics import widened
 from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
@@ -107,8 +108,8 @@ class _Equations:
             return None
         if self._has_bias and (features[:, -1] - 1).abs().max() > _BIAS_TOLERANCE:
             return None
-        shares = self._gradient @ torch.linalg.pinv(features)
-        order, errors, gains = self._in_training_order(features, shares.T)
+        terms = self._gradient @ torch.linalg.pinv(features)
+        order, errors, gains = self._in_training_order(features, terms.T)
         features = features[order]
         unmixed = torch.linalg.pinv((gains * errors).T) @ self._gradient
         unexplained = (gains * errors).T @ features - self._gradient
@@ -117,7 +118,7 @@ class _Equations:
             return None
         if (rows := self._as_granted(errors.argmin(1))) is None:
             return None
-        like = self._seen.update[self._head.weight]
+        like = widened(self._seen.update[self._head.weight])
         features = features[:, :-1] if self._has_bias else features
         return HeadReading(self._head.weight, features[rows].to(like), errors[rows].to(like))
 
@@ -149,20 +150,20 @@ class _Equations:
             features = unmixing(searched, float(values[count]) / width**0.5) @ mixtures
             yield features / features[:, -1:]
 
-    def _in_training_order(self, features: Tensor, shares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each step took the examples whose `shares` of the update fit the weights of its time.
+    def _in_training_order(self, features: Tensor, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each step took the examples whose `terms` of the update fit the weights of its time.
 
         Returns the order, the errors in that order, and their weights in the mean gradient.
         """
         training, steps = self._seen.training, len(self._sizes)
         rate = training.optimizer.learning_rate * self._head.scale if training else 0.0
-        targets = one_hot(shares.argmin(1), self._head.classes)
+        targets = one_hot(terms.argmin(1), self._head.classes)
         weights, waiting = self._weights, torch.arange(len(features))
         order, errors, gains = [], [], []
         for size in self._sizes:
             logits = features[waiting] @ weights.T + self._frozen_bias
             now = (self._head.scale * logits).softmax(1) - targets[waiting]
-            misfit = (now - steps * size * shares[waiting]).norm(dim=1) / now.norm(dim=1)
+            misfit = (now - steps * size * terms[waiting]).norm(dim=1) / now.norm(dim=1)
             taken, left = misfit.argsort().tensor_split([size])
             order.append(waiting[taken])
             errors.append(now[taken])

@@ -1,6 +1,6 @@
 """Read the labels out of the classifier head's update.
 
-Under cross-entropy, the gradient of the head's bias is the mean prediction less the labels' shares
+Under cross-entropy, the head's bias has the gradient mean prediction less label frequencies
 (Zhao et al., "iDLG", 2020; Wainakh et al., "User-Level Label Leakage from Gradients", 2022). The
 weight's rows hold the same, times the features. The mean prediction is estimated on made-up images.
 """
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
+from harness.channel.messages import joined, parted
 from harness.channel.payload import fingerprint
 from harness.core.errors import InputError, MissingExtraError
 from harness.core.randomness import borrowed_torch_generator
@@ -24,10 +25,10 @@ from harness.models.state import trainable_parameters
 from harness.observation import Observation
 from harness.training.local import LocalTraining
 from harness.training.optimizers import OptimizerConfig
-from harness.training.rules import DPSGD
 from meta import Params
 
-from ..replay import Replay
+from ..distortion import distortion_of
+from ..replay import BareReplay
 from ..steps import is_linear, step_count
 from .gradients import mean_gradient, rounding_error
 from .head import Head, find_head
@@ -64,7 +65,7 @@ class _Evidence:
 
     Attributes:
         prediction: The estimated mean prediction.
-        readings: Estimates of that less the labels' shares, from the bias and from the weight.
+        readings: Estimates of that less the labels' frequencies, from the bias and the weight.
     """
 
     prediction: Tensor
@@ -94,21 +95,18 @@ class _Reader:
 
     def _is_clean(self) -> bool:
         """Whether the message is the gradients' weighted sum, with nothing lost or added."""
-        seen = self.observation
-        private = seen.training is not None and isinstance(seen.training.rule, DPSGD)
-        lossy = bool(seen.channel.defences) or not seen.channel.compressor.lossless
-        return is_linear(seen) and not private and not lossy
+        return is_linear(self.observation) and distortion_of(self.observation).exact
 
     def _is_trained(self) -> bool:
         """Whether predictions depend on the image so much that made-up ones say nothing of them."""
         spread = (self.predictions - self.predictions.mean(0)).abs().sum(1).mean() / 2
         return bool(spread > 0.3)
 
-    def _forward(self, update: Params, share: float) -> tuple[Tensor, Tensor]:
-        """Predictions and head features of the probe, `share` of the way along `update`."""
+    def _forward(self, update: Params, along: float) -> tuple[Tensor, Tensor]:
+        """Predictions and head features of the probe, the fraction `along` into `update`."""
         model = copy_model(self.observation.model)
         for name, change in update.items():
-            model.get_parameter(name).sub_(share * change)
+            model.get_parameter(name).sub_(along * change)
         taken: list[Tensor] = []
         model.get_submodule(self.head.name).register_forward_hook(
             lambda _, args, kwargs, out: taken.append((*args, *kwargs.values())[0]),
@@ -132,8 +130,8 @@ class _Reader:
         # Later steps predict from weights that have moved, taken here to lie on a straight line.
         steps = step_count(self.observation)
         points = min(steps, 4)
-        shares = [((at + 0.5) * steps / points - 0.5) / steps for at in range(points)]
-        along = [self._forward(update, s)[0] if s else self.predictions for s in shares]
+        places = [((at + 0.5) * steps / points - 0.5) / steps for at in range(points)]
+        along = [self._forward(update, s)[0] if s else self.predictions for s in places]
         return _Evidence(torch.cat(along).mean(0), readings)
 
     def _single(self, evidence: _Evidence) -> Tensor:
@@ -156,7 +154,7 @@ class _Reader:
         """Lower bounds. Only its own images can make a class's gradient negative."""
         seen, head = self.observation, self.head
         least = torch.zeros(head.classes, dtype=torch.long)
-        if not self._is_clean() or (seen.training and seen.training.rule.model_dump()):
+        if not self._is_clean() or (seen.training and seen.training.rule.parts > 1):
             return least
         for name in seen.update.keys() & _names(head):
             if name == head.bias or self.features.min() >= 0:
@@ -197,17 +195,18 @@ class _Reader:
         examples = ImageExamples(pixels, labels.to(pixels.device), self.inputs)
         one_gradient = LocalTraining(optimizer=OptimizerConfig(learning_rate=1), batch_size=None)
         training, start = seen.training or one_gradient, trainable_parameters(seen.model)
-        update = None
+        update, defences = None, seen.channel.defences
         if seen.clients is None:
             # The real optimizer, where it is installed: a replay leaves out DP-SGD's noise.
             with suppress(MissingExtraError):
                 model = copy_model(seen.model)
-                training.run(model, examples, secret=torch.default_generator)
+                training.run(model, examples, secret=torch.default_generator, defences=defences)
                 update = {name: start[name] - model.get_parameter(name) for name in start}
-        update = update or Replay(seen).unsent(examples)
+        update = joined(update or BareReplay(seen).unsent(examples), seen.extras)
         origin = fingerprint(start)
         sent, _ = seen.channel.send(update, origin=origin, seed=int(torch.randint(2**31, ())))
-        received = seen.channel.receive(sent, origin=origin, like=start)
+        received = seen.channel.receive(sent, origin=origin, like=update)
+        received = parted(received, start)[0]
         evidence = self._evidence({name: t.to(self.like.device) for name, t in received.items()})
         return evidence, labels.bincount(minlength=self.head.classes)
 
@@ -224,12 +223,14 @@ def _closest_counts(
     return options[torch.cosine_similarity(implied, reading[None], eps=1e-30).argmax()]
 
 
-def _rounded(shares: Tensor, count: int, least: Tensor) -> Tensor:
-    """The whole numbers of `least` or more, nearest to `count * shares`, that sum to `count`."""
+def _rounded(frequencies: Tensor, count: int, least: Tensor) -> Tensor:
+    """The counts of `least` or more, nearest to `count * frequencies`, that sum to `count`."""
     spare = count - int(least.sum())
-    wishes = (count * shares.nan_to_num(0, 0, 0) - least)[:, None] - torch.arange(max(spare, 1))
+    wishes = (count * frequencies.nan_to_num(0, 0, 0) - least)[:, None] - torch.arange(
+        max(spare, 1)
+    )
     granted = wishes.flatten().topk(spare).indices // wishes.shape[1]
-    return least + granted.bincount(minlength=len(shares))
+    return least + granted.bincount(minlength=len(frequencies))
 
 
 def _made_up_images(count: int, inputs: ImageInput) -> Tensor:

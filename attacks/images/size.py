@@ -1,7 +1,6 @@
 """Refuse a message that is too large to attack, before anything of its size is allocated."""
 
 import math
-from contextlib import suppress
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
 
+from ..replay import check_replayable, check_ties
 from ..steps import check_steps
 
 MAX_IMAGES = 4096
@@ -26,7 +26,11 @@ _LARGEST_REAL_PROBE = 2**20
 
 
 class Footprint:
-    """The memory of a search for a message's images. Raises `InputError` if none would fit."""
+    """The memory of a search for a message's images. Raises `InputError` if none would fit.
+
+    Attributes:
+        activations: How many numbers autograd keeps for one image.
+    """
 
     def __init__(self, observation: Observation, inputs: ImageInput) -> None:
         if inputs.count > MAX_IMAGES:
@@ -35,11 +39,12 @@ class Footprint:
                 f"{MAX_IMAGES:,}. {_FEWER}."
             )
         check_steps(observation)
+        check_replayable(observation.model)
         self._shape, self._like = inputs.shape, next(observation.model.parameters())
         self._weights = sum(tensor.numel() for tensor in observation.update.values())
-        self._activations = 0
+        self.activations = 0
         self.check(inputs.count)  # The pixels alone first, since the probe is made of them.
-        self._activations = _activations(observation.model, inputs)
+        self.activations = _activations(observation.model, inputs)
         self.check(inputs.count)
 
     def check(self, count: int, passes: int = 1, steps: int = 1, more_copies: int = 0) -> None:
@@ -52,9 +57,10 @@ class Footprint:
             more_copies: Of the pixels, beyond those that any search keeps.
         """
         each = (_PIXEL_COPIES + more_copies) * math.prod(self._shape)
-        each += _ACTIVATION_COPIES * passes * self._activations
+        each += _ACTIVATION_COPIES * passes * self.activations
         check_memory(
-            self._like.element_size() * (count * each + _WEIGHT_COPIES * steps * self._weights),
+            max(self._like.element_size(), 4)
+            * (count * each + _WEIGHT_COPIES * steps * self._weights),
             f"An attack on {count:,} images of shape {'x'.join(map(str, self._shape))}",
             f"{_FEWER}, or use a smaller --shape" + (" or fewer --epochs." if passes > 1 else "."),
             self._like.device,
@@ -67,9 +73,15 @@ def _activations(model: nn.Module, inputs: ImageInput) -> int:
     # The meta device allocates nothing, but is slow to start and cannot run every model.
     is_large = math.prod(inputs.shape) > _LARGEST_REAL_PROBE
     for device in ("meta", like.device) if is_large else (like.device,):
-        with suppress(RuntimeError, ValueError):
+        try:
             batch = torch.zeros(2, *inputs.shape, dtype=like.dtype, device=device)
-            return _kept_by(copy_model(model).to(device), batch) // len(batch)
+            own = copy_model(model).to(device)
+            kept = _kept_by(own, batch)
+        except (RuntimeError, ValueError):
+            continue
+        if device != "meta":
+            check_ties(own, batch.detach().clone())
+        return kept // len(batch)
     return 0
 
 

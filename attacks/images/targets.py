@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils import _pytree as pytree
 
+from harness.tasks.task import Task
 from meta.params import LossFunction
 
 from .errors import errors_under, heads_of
@@ -37,13 +38,16 @@ def is_cross_entropy(loss_fn: LossFunction, classes: int, like: Tensor) -> bool:
     return False
 
 
-def binary_label_shape(loss_fn: LossFunction, outputs: Any, count: int) -> tuple[int, ...] | None:
-    """Of one example's label, if the loss takes a probability for the model's one output."""
+def binary_labels(loss_fn: LossFunction, outputs: Any, count: int) -> Tensor | None:
+    """The labels 0 and 1 as the loss takes them, if it classifies by the model's one output."""
+    ends = torch.arange(2).to(heads_of(outputs, count)[0])
+    if _takes_classes(loss_fn):
+        return ends.long()
     for shape in ((1,), ()):
         with _offering():
-            labels = heads_of(outputs, count)[0].new_ones(count, *shape)
+            labels = ends.new_ones(count, *shape)
             errors_under(loss_fn, outputs, labels)
-            return shape if _takes_probabilities(loss_fn, outputs, labels) else None
+            return ends.view(2, *shape) if _takes_probabilities(loss_fn, outputs, labels) else None
     return None
 
 
@@ -78,17 +82,27 @@ def explaining_targets(
 def _candidates(
     loss_fn: LossFunction, outputs: Any, errors: Tensor, doubt: float
 ) -> Iterator[tuple[Tensor, float]]:
-    """Targets to try, each with the share of the errors by which it may miss."""
+    """Targets to try, each with the fraction of the errors by which it may miss."""
     heads = heads_of(outputs, len(errors))
     parts = errors.split([head[0].numel() for head in heads], 1)
     shaped = [part.reshape(head.shape) for part, head in zip(parts, heads, strict=True)]
     classes = [part.argmin(1) for part in shaped if part.dim() > 1 and part.shape[1] > 1]
+    if _takes_classes(loss_fn) and errors.shape[1] == 1:
+        noes = errors.new_zeros(len(errors), dtype=torch.long)
+        at_zero, at_one = (errors_under(loss_fn, outputs, noes + end) for end in (0, 1))
+        yield _binary((errors - at_zero) / (at_one - at_zero))[:, 0].long(), doubt
+        return
+    # A task that takes real numbers would take class numbers for them too.
+    classes = [] if isinstance(loss_fn, Task) and not loss_fn.has_classes else classes
     yield from ((one, doubt) for one in classes)
     if len(classes) > 1 and all(one.shape == classes[0].shape for one in classes):
         yield torch.stack(classes, 1), doubt
-    if loss_fn is cross_entropy:
+    if loss_fn is cross_entropy or _takes_classes(loss_fn):
         return
-    shapes = dict.fromkeys([shaped[0].shape, shaped[0].squeeze(-1).shape, errors.shape])
+    whole, squeezed = shaped[0].shape, shaped[0].squeeze(-1).shape
+    # A task takes either, and a dataset holds one target as a number.
+    order = (squeezed, whole) if isinstance(loss_fn, Task) else (whole, squeezed)
+    shapes = dict.fromkeys([*order, errors.shape])
     for shape in (shape for shape in shapes if shape[:1] == errors.shape[:1]):
         found = []
         with _offering():
@@ -106,6 +120,10 @@ def _candidates(
                 found.append((start, 0.0))
                 found.append((_fitted(loss_fn, outputs, errors, start.clone()), 0.0))
         yield from ((targets, slack) for targets, slack in found if targets.isfinite().all())
+
+
+def _takes_classes(loss_fn: LossFunction) -> bool:
+    return isinstance(loss_fn, Task) and loss_fn.has_classes
 
 
 def _takes_probabilities(loss_fn: LossFunction, outputs: Any, like: Tensor) -> bool:

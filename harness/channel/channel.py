@@ -1,6 +1,7 @@
 """update -> defences in order -> add residual -> compress -> bytes -> decompress -> decode."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Annotated, Self
 
@@ -77,7 +78,11 @@ class Channel(Component):
     def distortion(self) -> Distortion:
         """What the defences and the compressor declare, together."""
         stages = (*self.defences, self.compressor)
-        return reduce(Distortion.then, (stage.distortion() for stage in stages))
+        whole = reduce(Distortion.then, (stage.distortion() for stage in stages))
+        if whole.masked and any(defence.overrides("decode_update") for defence in self.defences):
+            # Decoding spreads the missing entries over all the others.
+            return replace(whole, masked=False, keeps_largest=False, projected=True)
+        return whole
 
     def stand_in(self, payload: Params) -> StandIn:
         """A differentiable imitation of this channel, for the message that carried `payload`."""

@@ -15,6 +15,8 @@ class Distortion:
     Attributes:
         scaled: It was multiplied by a positive factor that depends on the data, as clipping does.
         masked: Some entries were left out, and arrive as zero. The others are as they were.
+        keeps_largest: In each tensor, those that were left out are the smallest, as in top-k.
+        projected: It was projected onto a subspace, such as one of low rank.
         rounded: Entries were moved to nearby values that take fewer bits.
         noise: The standard deviation of the noise on each entry.
         unknown: Anything else may have happened.
@@ -25,15 +27,20 @@ class Distortion:
     rounded: bool = False
     noise: float = 0.0
     unknown: bool = False
+    keeps_largest: bool = False
+    projected: bool = False
 
     @property
     def exact(self) -> bool:
         return self == Distortion()
 
     def then(self, later: Self) -> "Distortion":
+        masks = [one for one in (self, later) if one.masked]
         return Distortion(
             scaled=self.scaled or later.scaled,
-            masked=self.masked or later.masked,
+            masked=bool(masks),
+            keeps_largest=bool(masks) and all(one.keeps_largest for one in masks),
+            projected=self.projected or later.projected,
             rounded=self.rounded or later.rounded,
             noise=math.hypot(self.noise, later.noise),
             unknown=self.unknown or later.unknown,

@@ -32,6 +32,11 @@ class Rule(Stage):
     parts: ClassVar[int] = 1
     """Into how many batches a step's examples are cut, each of which the model sees by itself."""
 
+    @property
+    def passes(self) -> int:
+        """About how many plain gradients a step costs."""
+        return self.parts
+
     @abstractmethod
     def bind(
         self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
@@ -73,6 +78,10 @@ class PerFedAvg(Rule):
     inner_lr: PositiveFloat = 0.05
     inner_steps: PositiveInt = 1
     first_order: bool = False
+
+    @property
+    def passes(self) -> int:
+        return self.inner_steps + 2
 
     def bind(
         self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None

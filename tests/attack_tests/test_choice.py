@@ -12,6 +12,7 @@ from attacks.attack import Budget
 from attacks.images.closed_form import ClosedForm
 from attacks.images.matching import GradientMatching
 from attacks.images.matching.descent import Descent
+from attacks.images.matching.guess import Targets
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation
 from harness import Channel, Observation
@@ -99,7 +100,7 @@ def test_the_folded_and_traced_iteration_is_the_plain_one(dtype):
     seen, images, labels = gradient_victim(Residual().eval(), 1)
     update = {name: tensor.to(dtype) for name, tensor in seen.update.items()}
     problem = Problem(Observation.from_gradient(seen.model.to(dtype), update, seen.inputs))
-    simulation = Simulation(problem, "replay", free_errors=False, lean=True)
+    simulation = Simulation(problem, "replay", Targets.LABELS, lean=True)
     assert "block.1.weight" not in simulation.target
     made = simulation(simulation.start(images.to(dtype), labels))[0]
     torch.testing.assert_close(made, simulation.target, atol=1e-5, rtol=1e-4)
@@ -110,6 +111,6 @@ def test_the_folded_and_traced_iteration_is_the_plain_one(dtype):
     assert descent.state.notes["traced"]
     for _ in range(3):
         descent.step(0.1, 0.3, 0.0)
-    fast, descent._evaluate = descent._evaluation(), descent._slopes
+    fast, descent._evaluate = descent._evaluation(), descent._gradients
     for got, want in zip(fast, descent._evaluation(), strict=True):
         assert (got - want).norm() <= 1e-4 * want.norm()

@@ -14,7 +14,7 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 from meta.forward.special_modules import GRAPH_CACHES
 
-from ...replay import steady
+from ...replay import check_replayable, check_ties, steady
 
 PROBE_NODES = 6
 
@@ -47,6 +47,7 @@ def probe_graph(observation: Observation) -> Any:
 
 def class_count(observation: Observation) -> int:
     """Also checks that the model classifies the nodes of the described graph."""
+    check_replayable(observation.model)
     try:
         with torch.no_grad():
             outputs = deterministic_copy(observation.model)(probe_graph(observation))
@@ -57,6 +58,7 @@ def class_count(observation: Observation) -> int:
         ) from error
     if not isinstance(outputs, Tensor) or outputs.ndim != 2 or len(outputs) != PROBE_NODES:
         raise InputError("The model must return one tensor with a row of class scores a node.")
+    check_ties(deterministic_copy(observation.model), probe_graph(observation))
     return outputs.shape[1]
 
 

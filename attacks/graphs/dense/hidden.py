@@ -19,7 +19,7 @@ class HiddenSpan:
 
     Attributes:
         layer: That layer's name.
-        rank: The span's. It counts duplicates and blank nodes, which the first layer's rank does not.
+        rank: The span's. Unlike the first layer's rank, it counts duplicates and blank nodes.
         sharp: Rounding has hidden next to none of it, so the true rows lie within.
     """
 

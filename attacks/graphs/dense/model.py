@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import meta
 from harness.observation import Observation
 from harness.tasks.task import IGNORED
+from harness.training.local import proximal
 from meta import Params
 
 from ..client.evidence import Evidence
@@ -162,17 +163,15 @@ class DenseModel:
         if steps is None:
             return self._loss_gradient(guess, None, differentiable)
         taken: list[Params] = []
+        pull = proximal(steps.proximal_mu, self.weights)
 
         def rule(weights: Params, _: float) -> Params:
             taken.append(self._loss_gradient(guess, weights, differentiable))
-            if not steps.proximal_mu:
-                return taken[-1]
-            pull = {n: steps.proximal_mu * (w - self.weights[n]) for n, w in weights.items()}
-            return {name: grad + pull[name] for name, grad in taken[-1].items()}
+            return pull(weights, taken[-1]) if steps.proximal_mu else taken[-1]
 
         with torch.enable_grad():
-            meta.adapt(rule, self.weights, steps.shares, steps.optimizer)
-        mean = torch.tensor(steps.shares).to(guess.targets)
+            meta.adapt(rule, self.weights, steps.coefficients, steps.optimizer)
+        mean = torch.tensor(steps.coefficients).to(guess.targets)
         return {n: torch.stack([each[n] for each in taken], -1) @ mean for n in self.weights}
 
     def cost(self, guess: Guess) -> float:
@@ -187,7 +186,7 @@ class DenseModel:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda t: t):
             self.outputs(Guess(adjacency, guess.targets))
         one_step = 2e-3 + 7e-5 * len(sizes) + 2e-8 * sum(sizes)
-        return one_step * (len(self._steps.shares) if self._steps else 1)
+        return one_step * (len(self._steps.coefficients) if self._steps else 1)
 
     def _keep(self, _: nn.Module, args: tuple[Tensor, ...]) -> None:
         self.hidden = args[0]
@@ -206,15 +205,15 @@ class DenseModel:
         )
         return dict(zip(weights, grads, strict=True))
 
-    def _errors(self, outputs: Tensor, shares: Tensor) -> Tensor:
+    def _errors(self, outputs: Tensor, label_weights: Tensor) -> Tensor:
         """The loss's derivative by the outputs, which is linear in the labels."""
         if self._loss_fn is F.cross_entropy:
-            return outputs.softmax(1) * shares.sum(1, keepdim=True) - shares
+            return outputs.softmax(1) * label_weights.sum(1, keepdim=True) - label_weights
         errors = torch.zeros_like(outputs)
-        for label, share in enumerate(shares.T):
-            loss = self._loss_fn(outputs, torch.full_like(share, label, dtype=torch.long))
+        for label, column in enumerate(label_weights.T):
+            loss = self._loss_fn(outputs, torch.full_like(column, label, dtype=torch.long))
             (grad,) = torch.autograd.grad(loss, outputs, create_graph=True)
-            errors = errors + len(outputs) * share[:, None] * grad
+            errors = errors + len(outputs) * column[:, None] * grad
         return errors
 
 

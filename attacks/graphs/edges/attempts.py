@@ -62,7 +62,7 @@ class Attempts:
     """`kept` holds the best graph so far, also after an interruption.
 
     Attributes:
-        exact: The true graph would match the update, so it is worth searching on for it.
+        exact: The true graph may match the update, so it is worth searching on for it.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class Attempts:
         self.effort, self.generator = effort, generator
         self._classes, self._verifier = class_count(observation), Verifier(observation)
         self.dropout = has_dropout(observation)
-        self.exact = evidence.lossless and not self.dropout
+        self.exact = evidence.verifiable and not self.dropout
 
     @property
     def best(self) -> Candidate:

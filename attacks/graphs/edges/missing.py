@@ -72,7 +72,7 @@ def add_likely_nodes(tries: Attempts) -> None:
 
 
 def _likely(hard: Guess) -> Iterator[Guess]:
-    """With one more node: a blank leaf, or a duplicate with a link to its like, its edges, or both."""
+    """With one more node: a blank leaf, or a duplicate linked to its like, its edges, or both."""
     count = len(hard.adjacency)
     identity = torch.eye(count + 1).to(hard.adjacency)
     for node, own in enumerate(identity[:count]):

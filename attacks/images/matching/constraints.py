@@ -1,4 +1,4 @@
-"""What is known of the free errors. Unconstrained, they grow while the images fade."""
+"""What is known of the learnt errors. Unconstrained, they grow while the images fade."""
 
 import torch
 from torch import Tensor
@@ -17,20 +17,20 @@ class ErrorConstraints:
         self._is_classifier = problem.is_classifier
         self._means = _known_means(problem, simulation, guess)
 
-    def enforce(self, errors: Tensor, share: float) -> None:
+    def enforce(self, errors: Tensor, progress: float) -> None:
         if self._is_classifier:
             # A prediction less a label has one negative entry, sums to 0, and is at most 2 long.
             # Others may be negative early on, so that a misread label can change.
             others = errors.clamp(max=0).scatter_(1, errors.argmin(1, keepdim=True), 0.0)
-            errors.sub_(others, alpha=_SECOND_LABEL_DECAY * share)
+            errors.sub_(others, alpha=_SECOND_LABEL_DECAY * progress)
             sizes = errors.abs()
             lengths = sizes.sum(1, keepdim=True).clamp(min=1e-30)
             errors.sub_(sizes * errors.sum(1, keepdim=True) / lengths)
             errors.div_((lengths / 2).clamp(min=1))
         for columns, mean in self._means:
             part = errors[:, columns]
-            shares = part.abs() + 1e-3 * part.abs().mean() + 1e-30
-            part.addcmul_(shares / shares.mean(0), mean - part.mean(0))
+            weights = part.abs() + 1e-3 * part.abs().mean() + 1e-30
+            part.addcmul_(weights / weights.mean(0), mean - part.mean(0))
 
 
 @torch.no_grad()
@@ -41,8 +41,7 @@ def _known_means(
 
     Such tensors are found by trial, which also rules out the optimizers that bend that rule.
     """
-    seen = problem.observation
-    if not problem.arrived_whole or seen.channel.defences or simulation.route != "replay":
+    if not (problem.is_reproducible and problem.distortion.exact) or simulation.route != "replay":
         return []
     # Two trials, since any tensor of one entry is some multiple of one mean.
     trials = [torch.randn_like(guess.targets) * guess.targets.abs().mean() for _ in range(2)]

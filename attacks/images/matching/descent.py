@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..head_reading import HeadReading
+from .adam import AdamDirections
 from .constraints import ErrorConstraints
-from .guess import Adam, Guess, cosine_decay
+from .guess import Guess, Targets, cosine_decay
 from .lbfgs import minimise
 from .metric import Metric
 from .priors import TYPICAL_ROUGHNESS, balancing_weight, roughness, roughness_gradient
@@ -18,7 +19,10 @@ from .search import State, reorder
 from .simulation import Simulation
 from .tracing import Function, traced
 
-_ERROR_STEP, _STEADY_ERROR_STEP = 0.03, 0.01
+_ERROR_STEP = 0.03
+"""As a fraction of an error's length."""
+_FINE_ERROR_STEP = 0.01
+"""Where predictions hardly vary, the errors start near the truth."""
 _SURROGATE_STEP = 0.03
 
 
@@ -39,7 +43,7 @@ class Descent:
         self.problem, self.simulation = problem, simulation
         self.guess = simulation.start(pixels, targets)
         self._constraints = None
-        moves_errors = simulation.free_errors and head is None
+        moves_errors = simulation.targets is Targets.OUTPUT_GRADIENTS and head is None
         if moves_errors:
             self._constraints = ErrorConstraints(problem, simulation, self.guess)
             self._constraints.enforce(self.guess.targets, 0.0)
@@ -48,14 +52,14 @@ class Descent:
         )
         self._is_free = True, moves_errors, simulation.route == "surrogate"
         pixels, targets, surrogate = self.guess
-        self._adams = PyramidAdam(pixels), Adam(targets), Adam(surrogate)
+        self._adams = PyramidAdam(pixels), AdamDirections([targets]), AdamDirections([surrogate])
         statistics = simulation.statistics.target if simulation.statistics else {}
         unmixers = {head.weight: head.unmixer()} if head else {}
         self._metric = Metric(simulation.target, statistics, problem.inputs.count, unmixers)
-        self._evaluate: Function = self._slopes
+        self._evaluate: Function = self._gradients
         self._steps = self._refresh_at = 0
         # Under known noise, the weight of a posterior: the balance alone would fit the noise.
-        is_noisy = problem.is_noisy and simulation.channel_aware
+        is_noisy = problem.distortion.noise and simulation.channel_aware
         self._posterior_weight = problem.inputs.shape[0] / TYPICAL_ROUGHNESS
         self._least_weight = self._posterior_weight if is_noisy else 0.0
         self._held_variances = self.guess.pixels.new_zeros(self._metric.blocks)
@@ -64,27 +68,29 @@ class Descent:
         other = self.guess.copy()
         other.pixels.copy_(self.problem.noise(generator, spread=0.2))
         other.surrogate.add_(0.1)
-        if self.simulation.free_errors:
+        if self.simulation.targets is Targets.OUTPUT_GRADIENTS:
             other.targets.copy_(0.9 * other.targets.roll(1, 0))
         settings = [self._held_variances, *self._metric.factors]
-        found = traced(self._slopes, [*self.guess, *settings], [*other, *(2 * t for t in settings)])
-        self._evaluate = found or self._slopes
+        found = traced(
+            self._gradients, [*self.guess, *settings], [*other, *(2 * t for t in settings)]
+        )
+        self._evaluate = found or self._gradients
         self.state.notes["traced"] = found is not None
 
-    def step(self, step_size: float, balance: float, share: float) -> None:
+    def step(self, step_size: float, balance: float, progress: float) -> None:
         fit, on_targets, on_surrogate, _, *residuals = self._evaluation()
         pixels, _, surrogate = self.guess
         for_pixels, for_targets, for_surrogate = self._adams
-        decay = cosine_decay(share)
+        decay = cosine_decay(progress)
         prior = roughness_gradient(pixels)
-        weight = balancing_weight(fit, prior, balance).clamp(min=self._least_weight * share)
-        direction = for_pixels.direction(fit.addcmul(prior, weight), coarse=1 - share)
-        pixels.sub_(direction, alpha=step_size * decay).clamp_(0, 1)
+        weight = balancing_weight(fit, prior, balance).clamp(min=self._least_weight * progress)
+        direction = for_pixels.direction(fit.addcmul(prior, weight), coarse=1 - progress)
+        pixels.add_(direction, alpha=step_size * decay).clamp_(0, 1)
         if self._constraints is not None:
-            self._move_errors(for_targets.direction(on_targets), decay)
-            self._constraints.enforce(self.guess.targets, share)
+            self._move_errors(for_targets([on_targets])[0], decay)
+            self._constraints.enforce(self.guess.targets, progress)
         if self.simulation.route == "surrogate":
-            surrogate.sub_(for_surrogate.direction(on_surrogate), alpha=_SURROGATE_STEP * decay)
+            surrogate.add_(for_surrogate([on_surrogate])[0], alpha=_SURROGATE_STEP * decay)
         self._adapt_metric(residuals)
 
     def polish(self, balance: float, is_late: Callable[[], bool]) -> Iterator[None]:
@@ -109,13 +115,12 @@ class Descent:
         if self.simulation.route == "surrogate" or len(set(self.problem.groups())) == 1:
             return
         rows = [self.guess.pixels, self.guess.targets]
-        adams = [*self._adams[0].levels, self._adams[1]]
-        rows += [t for adam in adams for t in (adam.mean, adam.square)]
+        rows += self._adams[0].levels.moments() + self._adams[1].moments()
         exact = None
-        if self.simulation.free_errors and self.problem.is_classifier:
-            # Free errors fit any order about equally well. The client's own predictions do not.
+        if self._constraints and self.problem.is_classifier and self.problem.replays_errors:
+            # Learnt errors fit any order about equally well. The client's own predictions do not.
             route, aware = self.simulation.route, self.simulation.channel_aware
-            exact = Simulation(self.problem, route, free_errors=False, channel_aware=aware)
+            exact = Simulation(self.problem, route, Targets.LABELS, channel_aware=aware)
 
         def distance() -> float:
             if exact is not None:
@@ -129,9 +134,9 @@ class Descent:
         # A trained model's errors span orders of magnitude, so each steps by its own size.
         errors = self.guess.targets
         sizes = errors.norm(dim=1, keepdim=True)
-        step = _STEADY_ERROR_STEP if self.problem.is_steady else _ERROR_STEP
+        step = _FINE_ERROR_STEP if self.problem.has_constant_predictions else _ERROR_STEP
         rate = step * decay * min(1.0, (10 / errors.shape[1]) ** 0.5)
-        errors.addcmul_(direction, sizes + 0.01 * sizes.mean(), value=-rate)
+        errors.addcmul_(direction, sizes + 0.01 * sizes.mean(), value=rate)
 
     def _adapt_metric(self, residuals: Sequence[Tensor]) -> None:
         if self._refresh_at - self._steps <= 20 and (self._refresh_at - self._steps) % 4 == 0:
@@ -144,7 +149,7 @@ class Descent:
     def _evaluation(self) -> Sequence[Tensor]:
         return self._evaluate(*self.guess, self._held_variances, *self._metric.factors)
 
-    def _slopes(self, *tensors: Tensor) -> list[Tensor]:
+    def _gradients(self, *tensors: Tensor) -> list[Tensor]:
         """The gradient by each part of the guess, the weighted squares, and then the residuals."""
         guess = Guess(*(tensor.detach() for tensor in tensors[:3]))
         held, *factors = tensors[3:]
@@ -154,9 +159,9 @@ class Descent:
             squares, variances, whitened = self._metric.weigh(residuals, factors)
             variances = held.where(held > 0, variances)
             live = [at for at, residual in enumerate(residuals) if residual.requires_grad]
-            slopes = [whitened[at] / variances[at] for at in live]
+            cotangents = [whitened[at] / variances[at] for at in live]
             moved = [residuals[at] for at in live]
-            found = iter(torch.autograd.grad(moved, free, slopes, materialize_grads=True))
+            found = iter(torch.autograd.grad(moved, free, cotangents, materialize_grads=True))
         grads = [next(found) if is_free else held.new_zeros(()) for is_free in self._is_free]
         value = (squares / variances).sum() / 2
         return [*grads, value, *(residual.detach() for residual in residuals)]

@@ -1,10 +1,19 @@
 """What matching optimises, and the steps that it takes."""
 
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
+
+
+class Targets(Enum):
+    """What a guess holds for each example beside its pixels."""
+
+    LABELS = auto()
+    """What the client's loss takes."""
+    OUTPUT_GRADIENTS = auto()
+    """That loss's gradient by the model's outputs: the errors of backpropagation."""
 
 
 class Guess(NamedTuple):
@@ -12,7 +21,7 @@ class Guess(NamedTuple):
 
     Attributes:
         pixels: In [0, 1].
-        targets: Each example's label, or the free error that stands for it.
+        targets: Each example's label, or the output gradient that stands for it.
         surrogate: For SME, the logit of how far along the update its gradient is taken, and the
             logarithm of that gradient's gain.
     """
@@ -28,20 +37,5 @@ class Guess(NamedTuple):
         return all(bool(tensor.isfinite().all()) for tensor in self)
 
 
-class Adam:
-    """Adam's direction for one tensor. The caller scales it, by example if it likes."""
-
-    def __init__(self, like: Tensor, decay: float = 0.99) -> None:
-        self.mean, self.square = torch.zeros_like(like), torch.zeros_like(like)
-        self._decay, self._steps = decay, 0
-
-    def direction(self, gradient: Tensor) -> Tensor:
-        self._steps += 1
-        self.mean.lerp_(gradient, 0.1)
-        self.square.lerp_(gradient * gradient, 1 - self._decay)
-        correction = math.sqrt(1 - self._decay**self._steps) / (1 - 0.9**self._steps)
-        return (self.mean / self.square.sqrt().add_(1e-20)).mul_(correction)
-
-
-def cosine_decay(share: float) -> float:
-    return (1 + math.cos(math.pi * share)) / 2
+def cosine_decay(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2

@@ -72,8 +72,8 @@ def _first_images(problem: Problem, count: int) -> Problem:
 @torch.no_grad()
 def _slowness(problem: Problem, budget: Budget) -> float:
     """Real seconds for each nominal one, from the gradient of a few images."""
-    share = _PROBE_SECONDS / problem.nominal_seconds(replayed=False)
-    count = min(max(int(share * problem.inputs.count), 2), problem.inputs.count)
+    fraction = _PROBE_SECONDS / problem.nominal_seconds(replayed=False)
+    count = min(max(int(fraction * problem.inputs.count), 2), problem.inputs.count)
     pixels = problem.noise(torch.Generator().manual_seed(0), count=count)
     examples = ImageExamples(
         pixels, pixels.new_ones(count, sum(problem.head_widths)), problem.inputs

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from meta import Params
 
-from .simulation import norm
+from ...stand_in import norm
 
 _FEWEST_ENTRIES = 256
 """Smaller tensors share one variance, since a guess could fit one of them perfectly by chance."""
@@ -24,7 +24,7 @@ _POWER = 0.3
 """Of the inverse covariance. At 1, the full whitening, the search stalls far from the truth."""
 _DAMPING = 0.01
 _STATISTICS_UNIT = 0.01
-"""As a share of a buffer's size, most of which is left over from before the client's steps."""
+"""As a fraction of a buffer's size, most of which is left over from before the client's steps."""
 
 
 class Metric:
@@ -112,8 +112,7 @@ class Metric:
                 # The damping goes in first: the solver is slow on tiny eigenvalues.
                 damped = covariance / mean
                 damped.diagonal().add_(_DAMPING)
-                wide = damped.to(torch.promote_types(damped.dtype, torch.float32))
-                values, vectors = torch.linalg.eigh(wide)
+                values, vectors = torch.linalg.eigh(damped)
                 factor.copy_((vectors * values.clamp(min=_DAMPING) ** -_POWER) @ vectors.T)
 
     def _block(self, name: str, tensors: Params) -> Tensor:

@@ -1,7 +1,5 @@
 """What photographs have in common, and how strongly to ask for it."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -42,13 +40,6 @@ def balancing_weight(fit: Tensor, prior: Tensor, balance: float) -> Tensor:
     can never overrule the update, and it fades by itself as the fit becomes exact.
     """
     return balance * fit.norm() / prior.norm().clamp(min=1e-30)
-
-
-def default_balance(count: int, hides_contrast: bool) -> float:
-    """More images leave more to the prior. `benchmarks/inversion_tuning.py` sweeps this."""
-    balance = min(0.35 + 0.1 * math.log2(count), 0.6)
-    # Where the update does not resist it, the full prior fades the images to grey.
-    return 0.4 * balance if hides_contrast else balance
 
 
 def _steps(pixels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
 """What one observation asks of matching: its labels, its size, and how a result is judged."""
 
 import copy
-import re
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,25 +11,26 @@ from torch.nn.functional import interpolate, one_hot
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import ParametrizationList
 
-from harness.channel.defences import GaussianNoise
+from harness.channel.defences import TRAINING_STAGES
 from harness.core.errors import InputError
 from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
-from harness.training.rules import DPSGD, PerFedAvg
 
-from ...replay import Replay, approximations
+from ...distortion import alters_training, compression_error, distortion_of, stages
+from ...replay import BareReplay, approximations, known_differences
 from ...steps import is_linear, step_count
 from ..errors import errors_under, heads_of
 from ..head_reading import HeadReading, read_head
 from ..labels import recover_labels
 from ..size import Footprint
-from ..targets import binary_label_shape, explaining_targets, is_cross_entropy
+from ..targets import binary_labels, explaining_targets, is_cross_entropy
+from .client_code import is_differentiable, passes_targets_on
+from .smoothness import has_kinks
 from .working_model import working_copy
 
-_STEADY = 0.05
-_KINKS = re.compile("relu|threshold|(?<!soft)max|hard|clamp|abs|where", re.IGNORECASE)
-"""In the names of autograd's nodes."""
+_CONSTANT_PREDICTIONS = 0.05
+"""The most L1 distance between a prediction and the mean one."""
 
 
 class Problem:
@@ -39,6 +39,7 @@ class Problem:
     Attributes:
         steps: How many the client took. In a sum, the most that any client took.
         model: The attacker's own copy.
+        distortion: What the client's stages declare, together.
         sample: A batch of model inputs that says nothing of the data.
         classes: The width of the model's output, or 0 if that is not one matrix.
     """
@@ -50,10 +51,11 @@ class Problem:
             raise InputError("The update is all zeros, so it says nothing of the data.")
         self.footprint = Footprint(observation, observation.inputs)
         self._observe(observation)
-        self._like = next(iter(observation.update.values()))
+        self.distortion = distortion_of(observation)
+        self.model = working_copy(observation.model, lean=False)
+        self._like = self.model.get_parameter(next(iter(observation.update))).detach()
         few = self.noise(torch.Generator().manual_seed(0), count=min(self.inputs.count, 2))
         self.sample = self.inputs.normalise(few)
-        self.model = working_copy(observation.model, lean=False)
         self.classes, self._layers, self._products = self._measure()
 
     def smaller(self, observation: Observation) -> "Problem":
@@ -96,28 +98,28 @@ class Problem:
 
     @torch.no_grad()
     def _binary_labels(self) -> Tensor | None:
-        """A batch's update lies between those of all 0s and all 1s, by the share of its 1s."""
+        """A batch's update lies between those of all 0s and all 1s, by the fraction of 1s."""
         seen, count = self.observation, self.inputs.count
         if count == 1 or self.head_widths != [1] or self.is_adaptive:
             return None
-        shape = binary_label_shape(seen.loss_fn, self.model(self.sample), len(self.sample))
-        if shape is None:
+        ends = binary_labels(seen.loss_fn, self.model(self.sample), len(self.sample))
+        if ends is None:
             return None
         pixels = self.noise(torch.Generator().manual_seed(0), spread=0.2)
-        replay = Replay(seen, model=self.model)
+        replay = BareReplay(seen, model=self.model)
         zeros, ones = (
-            replay.unsent(ImageExamples(pixels, pixels.new_full((count, *shape), end), self.inputs))
-            for end in (0, 1)
+            replay.unsent(ImageExamples(pixels, end.expand(count, *end.shape), self.inputs))
+            for end in ends
         )
         along = sum(((t - zeros[n]) * (ones[n] - zeros[n])).sum() for n, t in seen.update.items())
-        share = along / sum((ones[name] - zeros[name]).square().sum() for name in seen.update)
-        is_one = torch.arange(count).flip(0).to(pixels.device) + 0.5 < count * share
-        return is_one.to(pixels).view(count, *shape)
+        fraction = along / sum((ones[name] - zeros[name]).square().sum() for name in seen.update)
+        is_one = torch.arange(count).flip(0).to(pixels.device) + 0.5 < count * fraction
+        return ends[is_one.long()]
 
     @cached_property
     def head(self) -> HeadReading | None:
-        """Each example's exact features and error, where the head's update gives them."""
-        is_exact = self.is_classifier and self.has_one_error_each and self.arrived_whole
+        """Each example's exact features and error, where they give the head's update back."""
+        is_exact = self.is_classifier and self.has_one_error_each and self.may_be_reproducible
         # A sum does not say which client held an example, and these make that matter.
         needs_client = len(self.counts) > 1 and (self.steps > 1 or self.normalises_by_batch)
         if self.labels is None or not is_exact or needs_client:
@@ -141,23 +143,60 @@ class Problem:
         norms = (m for m in self.model.modules() if isinstance(m, _BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
 
-    @property
-    def is_noisy(self) -> bool:
-        seen = self.observation
-        rule = seen.training and seen.training.rule
-        if isinstance(rule, DPSGD) and rule.noise_multiplier:
-            return True
-        return any(isinstance(defence, GaussianNoise) for defence in seen.channel.defences)
-
     @cached_property
-    def arrived_whole(self) -> bool:
-        """Whether the true data would replay to the very update, with nothing lost or added."""
-        seen = self.observation
-        return seen.channel.compressor.lossless and not (self.is_noisy or self.approximations)
+    def may_be_reproducible(self) -> bool:
+        """Whether nothing is known to keep the true data from replaying to the very update."""
+        seen, declared = self.observation, self.distortion
+        if declared.masked or declared.rounded or declared.projected or declared.noise:
+            return False
+        if seen.channel.compressor.distortion().unknown and any(compression_error(seen).values()):
+            return False
+        return not known_differences(seen)
+
+    @property
+    def is_reproducible(self) -> bool:
+        """Whether the true data is known to replay to the very update."""
+        return self.may_be_reproducible and not self.approximations
 
     @cached_property
     def approximations(self) -> tuple[str, ...]:
-        return tuple(approximations(self.observation))
+        reasons = approximations(self.observation)
+        if (dtype := next(iter(self.observation.update.values())).dtype) != self._like.dtype:
+            reasons.append(f"The replay in float32 leaves out the client's rounding to {dtype}.")
+        return tuple(reasons)
+
+    @cached_property
+    def replays_labels(self) -> bool:
+        """Whether a search can differentiate the client's whole round."""
+        if not any(map(alters_training, stages(self.observation))):
+            return True
+        return self._probe is not None and is_differentiable(
+            self.observation, self.model, self._probe
+        )
+
+    @cached_property
+    def replays_errors(self) -> bool:
+        """Whether it can still do so with errors in place of the labels."""
+        if not self.replays_labels or not any(map(alters_training, stages(self.observation))):
+            return self.replays_labels
+        assert self._probe is not None
+        return passes_targets_on(self.observation, self.model, self._probe, sum(self.head_widths))
+
+    @cached_property
+    def _probe(self) -> ImageExamples | None:
+        """Made-up examples, with any labels that the loss accepts."""
+        generator = torch.Generator().manual_seed(0)
+        pixels, labels = self.noise(generator, spread=0.2), self.labels
+        if labels is None:
+            labels = self.labels_for(pixels, self.starting_errors(pixels, generator), mismatch=1.0)
+        return None if labels is None else ImageExamples(pixels, labels, self.inputs)
+
+    @property
+    def runs_plug_ins(self) -> bool:
+        """Whether a replay runs code that is not known to take tensors in any memory layout."""
+        seen = self.observation
+        hooks = "decode_update", *TRAINING_STAGES
+        return bool(seen.algorithm) or any(d.overrides(*hooks) for d in seen.channel.defences)
 
     @cached_property
     def head_widths(self) -> list[int]:
@@ -166,20 +205,16 @@ class Problem:
 
     @cached_property
     def is_smooth(self) -> bool:
-        """Whether the update is a smooth function of the pixels, and arrived whole."""
-        if self.is_adaptive or not self.arrived_whole:
+        """Whether the update is a smooth function of the pixels, and may be reproducible."""
+        if self.is_adaptive or not self.may_be_reproducible:
             return False
-        outputs = self.model(self.sample.clone().requires_grad_())
-        waiting = [head.grad_fn for head in heads_of(outputs, len(self.sample))]
-        met = set()
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in met:
-                met.add(node)
-                waiting += [earlier for earlier, _ in node.next_functions]
-        return not any(_KINKS.search(node.name()) for node in met)
+        generator = torch.Generator().manual_seed(1)
+        start, end = (self.noise(generator, spread=1.0, count=len(self.sample)) for _ in range(2))
+        start, end = self.inputs.normalise(start), self.inputs.normalise(end)
+        return not has_kinks(self.model, start, end, self.footprint.activations)
 
     @cached_property
-    def is_steady(self) -> bool:
+    def has_constant_predictions(self) -> bool:
         """Whether a classifier predicts about the same for any image, as an untrained one does."""
         if not self.is_classifier:
             return False
@@ -187,15 +222,13 @@ class Problem:
         coarse = torch.rand(4, self.inputs.shape[0], 4, 4, generator=generator)
         pixels = interpolate(coarse, self.inputs.shape[1:], mode="bilinear").to(self._like)
         predictions = self._outputs(pixels).softmax(1)
-        return bool((predictions - predictions.mean(0)).abs().sum(1).mean() < _STEADY)
+        return bool((predictions - predictions.mean(0)).abs().sum(1).mean() < _CONSTANT_PREDICTIONS)
 
     @property
     def has_one_error_each(self) -> bool:
-        """Whether each example enters one gradient, so that free errors replay it exactly."""
+        """Whether each example enters one gradient, so that errors replay it exactly."""
         training = self.observation.training
-        return training is None or (
-            training.epochs == 1 and not isinstance(training.rule, PerFedAvg)
-        )
+        return training is None or training.epochs == training.rule.parts == 1
 
     def groups(self) -> list[int]:
         """For each place in the batch, a number that it shares with those that are alike."""
@@ -204,10 +237,9 @@ class Problem:
         for count in self.counts:
             cuts = [slice(0, count)] if training is None else training.schedule(count)
             for cut in dict.fromkeys((cut.start, cut.stop) for cut in cuts):
-                size = cut[1] - cut[0]
-                halved = training is not None and isinstance(training.rule, PerFedAvg)
-                for part in (size // 2, size - size // 2) if halved else (size,):
-                    found += [len(found)] * part
+                size, parts = cut[1] - cut[0], training.rule.parts if training else 1
+                for part in range(parts):
+                    found += [len(found)] * (size * (part + 1) // parts - size * part // parts)
         return found
 
     def workload(self, replayed: bool) -> tuple[int, int]:
@@ -215,7 +247,7 @@ class Problem:
         training = self.observation.training
         if not replayed or training is None:
             return 1, len(self.counts) if replayed else 1
-        repeats = training.rule.inner_steps + 2 if isinstance(training.rule, PerFedAvg) else 1
+        repeats = training.rule.passes
         return training.epochs * repeats, self.steps * len(self.counts) * repeats
 
     def nominal_seconds(self, replayed: bool, count: int = 0) -> float:

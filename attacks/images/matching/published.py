@@ -14,7 +14,8 @@ from torch import Tensor
 from harness.core.errors import InputError
 
 from ...attack import ATTACKS
-from .guess import Adam, Guess, cosine_decay
+from .adam import EPSILON
+from .guess import Guess, Targets, cosine_decay
 from .lbfgs import HISTORY_COPIES, minimise
 from .priors import balancing_weight, total_variation
 from .problem import Problem
@@ -27,15 +28,19 @@ _SIDE_STEP = 0.02
 """For what is optimised beside the pixels."""
 
 
+def _targets(problem: Problem) -> Targets:
+    return Targets.OUTPUT_GRADIENTS if problem.labels is None else Targets.LABELS
+
+
 def _start(problem: Problem, simulation: Simulation, generator: torch.Generator) -> Guess:
     pixels = problem.noise(generator)
-    labels = None if simulation.free_errors else problem.labels
+    labels = problem.labels
     targets = problem.starting_errors(pixels, generator) if labels is None else labels
     return simulation.start(pixels, targets)
 
 
 def _free_parts(guess: Guess, simulation: Simulation) -> list[Tensor]:
-    is_free = True, simulation.free_errors, simulation.route == "surrogate"
+    is_free = True, simulation.targets is Targets.OUTPUT_GRADIENTS, simulation.route == "surrogate"
     return [part.requires_grad_() for part, free in zip(guess, is_free, strict=True) if free]
 
 
@@ -62,10 +67,10 @@ class IDLG(Matching):
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         is_granted = problem.observation.labels is not None
         is_soft = not (self.reads_labels or is_granted) and problem.is_classifier
-        free_errors = not is_soft and problem.labels is None
-        simulation = Simulation(
-            problem, "replay", free_errors=free_errors, channel_aware=self.channel_aware
-        )
+        # Soft labels are no class numbers, which a plug-in that reads the targets expects.
+        is_soft &= problem.replays_errors or not problem.replays_labels
+        targets = Targets.LABELS if is_soft else _targets(problem)
+        simulation = Simulation(problem, "replay", targets, channel_aware=self.channel_aware)
         logits = []
         if is_soft:
             pixels = problem.noise(generator)
@@ -120,7 +125,7 @@ class InvertingGradients(Matching):
         simulation = Simulation(
             problem,
             self._route,
-            free_errors=problem.labels is None,
+            _targets(problem),
             channel_aware=self.channel_aware,
             statistics=self._statistics(),
         )
@@ -129,23 +134,26 @@ class InvertingGradients(Matching):
         ]
         yield group[0]
         parts = [_free_parts(state.guess, simulation) for state in group]
-        adams = [[Adam(part, decay=0.999) for part in free] for free in parts]
+        groups = [free[0] for free in parts], [part for free in parts for part in free[1:]]
+        adam = torch.optim.Adam([{"params": params} for params in groups], eps=EPSILON)
         reorderings = list(_REORDER_AT)
         while True:
-            if reorderings and pace.share >= reorderings[0]:
+            if reorderings and pace.progress >= reorderings[0]:
                 del reorderings[0]
                 for state in group:
                     _reorder(problem, state, generator, pace)
             distances = [self._distance(state) for state in group]
-            for distance, free, own_adams in zip(distances, parts, adams, strict=True):
+            for distance, free in zip(distances, parts, strict=True):
                 fit, *others = torch.autograd.grad(distance, free, materialize_grads=True)
-                slope = fit + self._prior_gradient(free[0], fit, group)
-                decay = self._decay(pace.share)
-                with torch.no_grad():
-                    direction = own_adams[0].direction(slope.sign() if self._is_signed else slope)
-                    free[0].sub_(direction, alpha=self.step_size * decay).clamp_(0, 1)
-                    for part, adam, grad in zip(free[1:], own_adams[1:], others, strict=True):
-                        part.sub_(adam.direction(grad), alpha=_SIDE_STEP * decay)
+                total = fit + self._prior_gradient(free[0], fit, group)
+                grads = total.sign() if self._is_signed else total, *others
+                for part, grad in zip(free, grads, strict=True):
+                    part.grad = grad
+            for settings, rate in zip(adam.param_groups, (self.step_size, _SIDE_STEP), strict=True):
+                settings["lr"] = rate * self._decay(pace.progress)
+            adam.step()
+            for pixels in groups[0]:
+                pixels.detach().clamp_(0, 1)
             yield group[int(torch.stack(distances).nan_to_num(torch.inf).argmin())]
 
     def replays(self, problem: Problem) -> bool:
@@ -163,8 +171,8 @@ class InvertingGradients(Matching):
             return balancing_weight(fit, prior, _BALANCE) * prior
         return self.total_variation * prior
 
-    def _decay(self, share: float) -> float:
-        return 0.1 ** sum(share >= eighths / 8 for eighths in (3, 5, 7))
+    def _decay(self, progress: float) -> float:
+        return 0.1 ** sum(progress >= eighths / 8 for eighths in (3, 5, 7))
 
 
 @ATTACKS.register("sme")
@@ -184,8 +192,8 @@ class SurrogateModel(InvertingGradients):
             raise InputError("sme stands for a client's local steps, and this is one gradient.")
         return super().search(problem, pace, generator)
 
-    def _decay(self, share: float) -> float:
-        return cosine_decay(share)
+    def _decay(self, progress: float) -> float:
+        return cosine_decay(progress)
 
 
 @ATTACKS.register("see-through")
@@ -199,7 +207,7 @@ class SeeThrough(InvertingGradients):
     Args:
         batch_norm: The weight of the statistics' relative error.
         group: How many guesses are optimised together. The one that fits best is returned.
-        consistency: The pull of each towards their mean, as a share of the distance's gradient.
+        consistency: The pull of each towards their mean, as a fraction of the distance's gradient.
 
     Yin et al., "See through Gradients: Image Batch Recovery via GradInversion", 2021.
     """
@@ -231,8 +239,8 @@ class SeeThrough(InvertingGradients):
         pull = balancing_weight(fit, away, self.consistency) * away
         return super()._prior_gradient(pixels, fit, group) + pull
 
-    def _decay(self, share: float) -> float:
-        return cosine_decay(share)
+    def _decay(self, progress: float) -> float:
+        return cosine_decay(progress)
 
 
 def _summed_norms(tensors: list[Tensor]) -> Tensor:

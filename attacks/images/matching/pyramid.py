@@ -1,10 +1,9 @@
 """Steps at several resolutions at once."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from .guess import Adam
+from .adam import AdamDirections
 
 _COARSEST = 6
 
@@ -21,21 +20,20 @@ class PyramidAdam:
     """
 
     def __init__(self, pixels: Tensor) -> None:
-        # Half precision has no antialiased resizing.
-        pixels = pixels.to(torch.promote_types(pixels.dtype, torch.float32))
-        self.levels = [Adam(pixels)]
-        size = list(pixels.shape[2:])
-        while min(size := [side // 2 for side in size]) >= _COARSEST:
-            self.levels.append(Adam(pixels.new_empty(*pixels.shape[:2], *size)))
+        self._sizes = [list(pixels.shape[2:])]
+        while has_halvings(tuple(self._sizes[-1])):
+            self._sizes.append([side // 2 for side in self._sizes[-1]])
+        halvings = (pixels.new_empty(*pixels.shape[:2], *size) for size in self._sizes[1:])
+        self.levels = AdamDirections([pixels, *halvings])
 
     def direction(self, gradient: Tensor, coarse: float) -> Tensor:
-        """Each halving weighs `coarse` times as much as the image itself."""
-        gradient = gradient.to(self.levels[0].mean.dtype)
-        directions = [self.levels[0].direction(gradient)]
-        for adam in self.levels[1:]:
-            gradient = interpolate(gradient, adam.mean.shape[2:], mode="bilinear", antialias=True)
-            directions.append(coarse * adam.direction(gradient))
+        """Downhill. Each halving weighs `coarse` times as much as the image itself."""
+        grads = [gradient]
+        for size in self._sizes[1:]:
+            grads.append(interpolate(grads[-1], size, mode="bilinear", antialias=True))
+        finest, *halvings = self.levels(grads)
+        directions = [finest, *(coarse * direction for direction in halvings)]
         total = directions.pop()
         for finer in reversed(directions):
             total = finer + interpolate(total, finer.shape[2:], mode="bilinear")
-        return total / (1 + coarse * (len(self.levels) - 1))
+        return total / (1 + coarse * len(halvings))

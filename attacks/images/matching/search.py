@@ -17,7 +17,8 @@ from harness.observation import Observation
 
 from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ...ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
-from .guess import Guess
+from ..errors import has_batch_outputs
+from .guess import Guess, Targets
 from .in_time import in_time
 from .problem import Problem
 from .simulation import Simulation, cosine_distance
@@ -38,12 +39,12 @@ class Pace:
     iterations: int | None
     deadline: float | None
     steps: int = 0
-    share: float = 0.0
+    progress: float = 0.0
     _start: float | None = None
 
     def advance(self) -> None:
         self.steps += 1
-        self.share = self.steps / self.iterations if self.iterations else 0.0
+        self.progress = self.steps / self.iterations if self.iterations else 0.0
         if self.deadline is not None:
             now = self.budget.elapsed()
             if self._start is None:  # Preparation is over, so the schedule gets what is left.
@@ -51,7 +52,7 @@ class Pace:
             # Judging the result takes about as long as this many more steps.
             reserve = 3 * (now - self._start) / self.steps
             left = self.deadline - reserve - self._start
-            self.share = max(self.share, (now - self._start) / left if left > 0 else 1.0)
+            self.progress = max(self.progress, (now - self._start) / left if left > 0 else 1.0)
 
     def is_late(self) -> bool:
         return self.deadline is not None and self.budget.elapsed() >= self.deadline
@@ -156,10 +157,12 @@ class Matching(Attack):
             for record.current in states:
                 pace.advance()
                 record.steps += 1
-                budget.report((restart + min(pace.share, 1.0)) / self.restarts)
+                budget.report((restart + min(pace.progress, 1.0)) / self.restarts)
                 # NaN fails this comparison too, and so ends the restart.
                 is_due = pace.steps % _CHECK_EVERY == 0
-                if pace.share >= 1 or (is_due and not record.current.mismatch() > self.tolerance):
+                if pace.progress >= 1 or (
+                    is_due and not record.current.mismatch() > self.tolerance
+                ):
                     break
             record.close()
 
@@ -170,7 +173,8 @@ class Matching(Attack):
             raise RunError("Every restart ended in NaN. Does the loss overflow on random images?")
         guess, simulation = record.best.guess, record.best.simulation
         pixels, labels = guess.pixels.detach().clamp(0, 1).contiguous(), guess.targets.detach()
-        if simulation.free_errors:
+        has_errors = simulation.targets is Targets.OUTPUT_GRADIENTS
+        if has_errors:
             found = problem.labels_for(pixels, labels, record.least)
             labels = torch.full((len(pixels),), UNKNOWN_LABEL) if found is None else found
         elif problem.observation.labels is None and labels.is_floating_point():
@@ -178,8 +182,12 @@ class Matching(Attack):
         reasons = list(problem.approximations)
         if simulation.route == "surrogate":
             reasons.append("One gradient stands for all the client's steps.")
-        elif simulation.free_errors and not problem.has_one_error_each:
+        elif has_errors and not problem.has_one_error_each:
             reasons.append("One error stands for each example in all the gradients that it enters.")
+        if has_errors and has_batch_outputs(problem.model(problem.sample), len(problem.sample)):
+            reasons.append(
+                "The search leaves out any loss on the model's outputs for a whole batch."
+            )
         shortcuts = left_for_time(observation, problem.observation)
         reasons += shortcuts
         ignored = [
@@ -188,7 +196,7 @@ class Matching(Attack):
                 observation, simulation.statistics.target if simulation.statistics else ()
             ),
             *unmodelled_channel(
-                observation, simulation.imitates_channel, simulation.route == "replay"
+                observation, simulation.imitates_channel, simulation.replays_client
             ),
             *shortcuts,
         ]
@@ -210,7 +218,7 @@ class Matching(Attack):
 
 
 def _filled_up(observation: Observation, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Grey for each image that was not attempted, with labels in the same shares as the others."""
+    """Grey for each image that was not attempted, with labels as frequent as the others'."""
     assert isinstance(observation.inputs, ImageInput)
     count = observation.inputs.count
     pixels = torch.cat([pixels, pixels.new_full((count - len(pixels), *pixels.shape[1:]), 0.5)])

@@ -6,15 +6,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from harness.channel.defences import Clip
+from harness.channel.defences import TRAINING_STAGES
 from harness.modalities.images.examples import ImageExamples
 from meta import Params
 
-from ...replay import Replay
+from ...replay import BareReplay, Replay
+from ...stand_in import norm
 from ..errors import linear_loss
-from .guess import Guess
+from .guess import Guess, Targets
 from .problem import Problem
-from .stand_ins import sharpened
 from .statistics import Statistics
 from .working_model import accepts_channels_last, working_copy
 
@@ -29,29 +29,36 @@ class Simulation:
     Args:
         problem: What was observed.
         route: See `Route`.
-        free_errors: Whether a guess's targets are errors, not labels.
+        targets: What a guess holds for each example.
         channel_aware: False compares the raw update with what arrived.
         statistics: Which BatchNorm statistics to compare too.
         lean: May leave out tensors that cost much and tell little.
+
+    Attributes:
+        replays_client: Whether it runs the client's algorithm and the defences within its steps.
     """
 
     def __init__(
         self,
         problem: Problem,
         route: Route,
+        targets: Targets,
         *,
-        free_errors: bool,
         channel_aware: bool = True,
         statistics: Literal["none", "granted", "running"] = "none",
         lean: bool = False,
     ) -> None:
         seen = problem.observation
-        self.route, self.free_errors, self._inputs = route, free_errors, problem.inputs
-        # Later steps and a joint norm both depend on every tensor.
-        clips = any(isinstance(defence, Clip) for defence in seen.channel.defences)
-        model = working_copy(seen.model, lean and seen.training is None and not clips)
+        self.route, self.targets, self._inputs = route, targets, problem.inputs
+        # Later steps, a joint norm and a defence's own code may each depend on every tensor.
+        hooks = "stand_in", "decode_update", *TRAINING_STAGES
+        is_joint = problem.distortion.scaled or any(
+            d.overrides(*hooks) for d in seen.channel.defences
+        )
+        model = working_copy(seen.model, lean and seen.training is None and not is_joint)
         self.layout = torch.contiguous_format
-        if accepts_channels_last(model, problem.sample):
+        # A plug-in's code may `view` tensors, which needs the client's own layout.
+        if not problem.runs_plug_ins and accepts_channels_last(model, problem.sample):
             self.layout = torch.channels_last
             model.to(memory_format=self.layout)
         self.target = {
@@ -63,18 +70,21 @@ class Simulation:
         if statistics != "none":
             watcher = Statistics(seen, model, running=statistics == "running")
             self.statistics = watcher if watcher.target else None
-        self._replay = Replay(seen, model=model, loss_fn=linear_loss if free_errors else None)
+        takes_errors = targets is Targets.OUTPUT_GRADIENTS
+        self.replays_client = route == "replay" and (
+            problem.replays_errors if takes_errors else problem.replays_labels
+        )
+        replay = Replay if self.replays_client else BareReplay
+        self._replay = replay(seen, model=model, loss_fn=linear_loss if takes_errors else None)
         self.channel_aware = channel_aware
-        self._guesses_errors = free_errors and problem.labels is None
-        self._is_sum = seen.clients is not None
+        self._guesses_errors = takes_errors and problem.labels is None
         # Each client of a sum has its own channel, and the surrogate has no clients.
-        self.imitates_channel = channel_aware and (route == "replay" or not self._is_sum)
+        self.imitates_channel = channel_aware and (route == "replay" or seen.clients is None)
         # The mean of the points where the steps took their gradients, as a logit.
         self._midway = math.log(max(problem.steps - 1, 0.01) / (problem.steps + 1))
         rate = seen.training.optimizer.learning_rate if seen.training else 1.0
         self._total_rate = rate * problem.steps
         self._is_adaptive = problem.is_adaptive
-        self._channel = sharpened(self._replay.channel, seen, self.target)
 
     def start(self, pixels: Tensor, targets: Tensor) -> Guess:
         """A guess whose update has about the observed size, wherever that size is free."""
@@ -123,10 +133,10 @@ class Simulation:
 
     def _received(self, guess: Guess) -> Params:
         examples = self._examples(guess)
-        if self._is_sum and self.imitates_channel:
+        if self.route == "replay" and self.imitates_channel:
             return self._replay(examples)
         update = self._unsent(examples, guess)
-        return self._channel(update) if self.imitates_channel else update
+        return self._replay.channel(update) if self.imitates_channel else update
 
     def _unsent(self, examples: ImageExamples, guess: Guess) -> Params:
         if self.route == "replay":
@@ -141,12 +151,8 @@ class Simulation:
         }
 
     def _midway_gradient(self, examples: ImageExamples, guess: Guess) -> Params:
-        share = guess.surrogate[0].sigmoid()
-        return self._replay.gradient(examples, {n: share * t for n, t in self.target.items()})
-
-
-def norm(tensors: Params) -> Tensor:
-    return torch.stack([tensor.norm() for tensor in tensors.values()]).norm()
+        along = guess.surrogate[0].sigmoid()
+        return self._replay.gradient(examples, {n: along * t for n, t in self.target.items()})
 
 
 def cosine_distance(update: Params, target: Params) -> Tensor:
@@ -157,6 +163,6 @@ def cosine_distance(update: Params, target: Params) -> Tensor:
 
 
 def squared_distance(update: Params, target: Params) -> Tensor:
-    """As a share of the target's squared norm."""
+    """As a fraction of the target's squared norm."""
     scale = norm(target)
     return torch.stack([((update[n] - t) / scale).square().sum() for n, t in target.items()]).sum()

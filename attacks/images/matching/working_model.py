@@ -15,12 +15,16 @@ _NEGLIGIBLE = 0.02
 def working_copy(model: nn.Module, lean: bool) -> nn.Module:
     """A copy without dropout, since the mean over unknown masks is nearer than any one draw.
 
+    Half precision becomes float32, since a search's small gradients would vanish in it.
+
     Args:
         model: It is not changed.
-        lean: Also freeze the norm layers where they hold a negligible share of the weights. Their
+        lean: Also freeze the norm layers where they hold a negligible part of the weights. Their
             gradients cost several passes over the activations and tell little that is new.
     """
     model = copy_model(model)
+    if any(weight.element_size() < 4 for weight in model.parameters()):
+        model.float()
     for module in filter(drops_out, model.modules()):
         module.training = False
     if lean:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ...privacy.distortion import Distortion
 from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from .numerics import numpy_generator, widened, working_dtype
@@ -27,6 +28,9 @@ class LowRank(Compressor):
     iterations: PositiveInt = 3
 
     compression_param_names = ("basis", "coefficients")
+
+    def distortion(self) -> Distortion:
+        return Distortion(projected=True)
 
     def encode(self, tensor: Tensor, generator: torch.Generator) -> Params | None:
         if tensor.dim() < 2:

@@ -10,7 +10,10 @@ from ..compressor import COMPRESSORS, Compressor, Imitation
 from ..parts import Encoded
 from ..payload import PayloadError
 from .bits import pack_bits, packed_size, unpack_bits
-from .numerics import straight_through, widened, working_dtype
+from .numerics import widened, working_dtype
+
+_WRONG_SIGN = 3.0
+"""The weight of a wrong sign's magnitude, against that of an error in the tensor's scale."""
 
 
 @COMPRESSORS.register("sign")
@@ -45,5 +48,6 @@ class Sign(Compressor):
             raise PayloadError("Its scale is negative.")
 
     def imitate(self, encoded: Encoded) -> Imitation:
-        above, below = encoded.parts["scale"], -encoded.parts["scale"]
-        return lambda tensor: straight_through(tensor, torch.where(tensor < 0, below, above))
+        # Straight-through signs would let a guess shrink to nothing. This holds its scale.
+        signs = self.decode(encoded.parts, encoded.shape).sign().to(encoded.dtype)
+        return lambda tensor: signs * (tensor.abs().mean() - _WRONG_SIGN * (-signs * tensor).relu())

@@ -101,7 +101,7 @@ class TopK(Sparse):
     """The share `ratio` of entries that are largest in magnitude. Of equals, the first are kept."""
 
     def distortion(self) -> Distortion:
-        return Distortion(masked=True)
+        return Distortion(masked=True, keeps_largest=True)
 
     def _choose(self, rows: list[Tensor], count: int, generator: torch.Generator) -> np.ndarray:
         sizes = np.concatenate([widened(row).cpu().numpy() for row in rows])

@@ -3,6 +3,7 @@ from victims import gain, gradient_victim, score, small_cnn
 
 from attacks.attack import Budget
 from attacks.images.matching import GradientMatching
+from attacks.images.matching.guess import Targets
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, squared_distance
 from harness import Channel
@@ -28,7 +29,7 @@ def test_only_the_aware_distance_vanishes_at_the_true_data(name):
 
     def distance(channel_aware):
         problem = Problem(observation)
-        simulation = Simulation(problem, "replay", free_errors=False, channel_aware=channel_aware)
+        simulation = Simulation(problem, "replay", Targets.LABELS, channel_aware=channel_aware)
         update, _ = simulation(simulation.start(images, labels))
         return squared_distance(update, simulation.target)
 

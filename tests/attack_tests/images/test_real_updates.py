@@ -9,6 +9,7 @@ from victims import gain, gradient_victim, score, small_cnn, training_victim
 from attacks.attack import ATTACKS, Budget
 from attacks.images.errors import errors_under
 from attacks.images.matching.metric import Metric
+from attacks.images.matching.guess import Targets
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance, squared_distance
 from attacks.replay import approximations
@@ -24,9 +25,11 @@ def training(optimizer="sgd", rate=0.02, batch_size=2, **settings):
     return LocalTraining(optimizer=config, batch_size=batch_size, **settings)
 
 
-def assert_no_distance(observation, images, targets, route="replay", **options):
-    options = {"free_errors": False, "statistics": "granted"} | options
-    simulation = Simulation(Problem(observation), route, **options)
+def assert_no_distance(
+    observation, images, targets, route="replay", kind=Targets.LABELS, **options
+):
+    options = {"statistics": "granted"} | options
+    simulation = Simulation(Problem(observation), route, kind, **options)
     update, statistics = simulation(simulation.start(images, targets))
     assert cosine_distance(update, simulation.target) < 1e-7
     assert squared_distance(update, simulation.target) < 1e-7
@@ -55,7 +58,7 @@ def test_the_true_data_has_no_distance_from_a_gradient():
     assert_no_distance(observation, images, labels)
     outputs = observation.model(observation.inputs.normalise(images))
     errors = errors_under(observation.loss_fn, outputs, labels)
-    assert_no_distance(observation, images, errors, free_errors=True, lean=True)
+    assert_no_distance(observation, images, errors, kind=Targets.OUTPUT_GRADIENTS, lean=True)
 
 
 @pytest.mark.parametrize("client", ["steps", "epochs", "per-fedavg"])
@@ -151,7 +154,7 @@ def test_inexact_replays_say_why():
     assert details["approximate"]
     assert "dropout" in details["approximations"][0]
     private, _, _ = training_victim(small_cnn(), 2, training(rule="dp-sgd"))
-    assert "DP-SGD" in run(private, iterations=2).details["approximations"][0]
+    assert "dp-sgd" in run(private, iterations=2).details["approximations"][0]
     assert "8-bit" in approximations(replace(private, training=training("adamw_8bit")))[0]
 
 

@@ -10,9 +10,11 @@ from victims import gain, gradient_victim, small_cnn, smooth_images
 
 import attacks
 from attacks.images.head import find_head
+from attacks.images.matching.guess import Targets
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance
-from harness import ImageInput, InputError, Observation
+from harness import ImageExamples, ImageInput, InputError, LocalTraining, Observation
+from harness.models.copying import copy_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*:FutureWarning")
 
@@ -100,7 +102,7 @@ def test_a_frozen_norm_keeps_its_mode_inside_a_training_model(lean):
     model = small_cnn(norm=True).insert(3, nn.BatchNorm2d(8)).train()
     model[1].eval().requires_grad_(False).running_var.fill_(4)
     seen, images, labels = gradient_victim(model, 2)
-    simulation = Simulation(Problem(seen), "replay", free_errors=False, lean=lean)
+    simulation = Simulation(Problem(seen), "replay", Targets.LABELS, lean=lean)
     made = simulation(simulation.start(images, labels))[0]
     assert cosine_distance(made, simulation.target) < 1e-9
 
@@ -114,3 +116,59 @@ def test_the_closed_form_sees_the_mode_of_a_norm_before_its_layer():
     seen, images, _ = gradient_victim(model, 1)
     found = attacks.invert(seen, method="closed-form")
     torch.testing.assert_close(found.inputs, images)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.head = nn.Linear(192, 30), nn.Linear(192, 4)
+        self.t = self.a.weight.t()
+
+    def forward(self, images):
+        return self.head(self.a(images.flatten(1)).tanh() @ self.t.t())
+
+
+@pytest.mark.parametrize("method", [None, "closed-form", "matching"])
+def test_a_weight_tied_as_a_stored_view_is_refused_with_the_remedy(method):
+    seen, _ = observed(Tied())
+    with pytest.raises(InputError, match=r"'a\.weight'.*inside forward"):
+        attacks.invert(seen, method=method)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:FutureWarning")
+@pytest.mark.parametrize("method", [None, "idlg"])
+def test_torchscript_is_refused_by_name(method):
+    seen, _ = observed(torch.jit.script(small_cnn()))
+    with pytest.raises(InputError, match="TorchScript"):
+        attacks.invert(seen, method=method)
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_a_half_precision_client_is_attacked_in_float32(optimizer):
+    model, images, inputs = small_cnn().half(), smooth_images(1), ImageInput((3, 8, 8))
+    training = LocalTraining(optimizer={"optimizer": optimizer, "learning_rate": 0.01})
+    examples = ImageExamples(images.half(), torch.tensor([2]), inputs)
+    training.run(client := copy_model(model), examples)
+    seen = Observation.from_weights(model, client, inputs, training)
+    found = attacks.invert(seen, method={"name": "matching", "iterations": 60})
+    assert (found.inputs.dtype, found.labels.tolist()) == (torch.float32, [2])
+    assert found.mismatch < 0.5
+    assert optimizer == "adam" or gain(found, images) > 5
+    assert "float16" in found.details["approximations"][0]
+
+
+@pytest.mark.parametrize(
+    ("layer", "is_smooth"),
+    [
+        (nn.Tanh, True),
+        (nn.GELU, True),
+        (nn.Identity, True),
+        (lambda: nn.Softmax(1), True),
+        (nn.ReLU, False),
+        (lambda: nn.LeakyReLU(0.5), False),
+        (nn.Hardtanh, False),
+        (lambda: nn.Sequential(nn.Tanh(), nn.MaxPool2d(3, 1, 1)), False),
+    ],
+)
+def test_kinks_are_found_by_trial(layer, is_smooth):
+    assert Problem(gradient_victim(small_cnn(layer), 1)[0]).is_smooth == is_smooth
