@@ -3,5 +3,6 @@
 # ruff: noqa: F401
 from ..models import custom, perceptron
 from .graphs import architecture
+from .graphs.graph_level import architecture as graph_level
 from .images.models import convolutional, lenet, resnet, vision
 from .tables import inputs

@@ -1,0 +1,1 @@
+"""Tasks on whole graphs: each example is a graph with one target."""

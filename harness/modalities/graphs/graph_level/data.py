@@ -1,0 +1,44 @@
+"""A set of graphs in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from meta import Params
+
+from ....data.dataset import LoadedData, digest_of
+from .examples import GraphBatchExamples
+from .inputs import GraphBatchInput
+
+
+@dataclass(frozen=True, eq=False)
+class GraphSetData(LoadedData):
+    """Its rows are the training graphs."""
+
+    train: GraphBatchExamples
+    test: GraphBatchExamples
+    class_names: Sequence[str]
+    credit: str = ""
+
+    @property
+    def inputs(self) -> GraphBatchInput:
+        return self.train.inputs
+
+    @property
+    def row_labels(self) -> Tensor:
+        return self.train.labels
+
+    def shard(self, rows: Tensor) -> GraphBatchExamples:
+        return self.train.subset(rows)
+
+    def test_examples(self) -> GraphBatchExamples:
+        return self.test
+
+    def public_knowledge(self) -> Params:
+        return {"mean_features": self.test.batch()[0].x.mean(0)}
+
+    def digest(self) -> str:
+        graphs = *self.train.graphs, *self.test.graphs
+        tensors = (graph[key] for graph in graphs for key in sorted(graph.keys()))
+        return digest_of(self.train.labels, self.test.labels, *tensors)
