@@ -11,6 +11,9 @@ from .graphs.scoring import score_graph
 from .images import modality as _images  # noqa: F401
 from .images.scoring import score_images
 from .modality import MODALITIES, Leakage, Modality, NotApplicableError
+from .tables import modality as _tables  # noqa: F401
+from .tables.matching import TableMatching
+from .tables.scoring import score_table
 
 __all__ = [
     "ATTACKS",
@@ -27,8 +30,10 @@ __all__ = [
     "NotApplicableError",
     "Reconstruction",
     "Series",
+    "TableMatching",
     "invert",
     "node_membership",
     "score_graph",
     "score_images",
+    "score_table",
 ]

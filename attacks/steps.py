@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 
 from harness.core.errors import InputError
-from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from harness.training.local import LocalTraining, proximal
 from harness.training.optimizers import build_twin
@@ -23,8 +22,7 @@ def steps_on(training: LocalTraining, count: int) -> int:
 
 def step_count(observation: Observation) -> int:
     """The steps that the client took. In a sum of clients, the most that one of them took."""
-    training, inputs = observation.training, observation.inputs
-    count = inputs.count if isinstance(inputs, ImageInput) else 1
+    training, count = observation.training, observation.inputs.known_count or 1
     return 1 if training is None else steps_on(training, max(observation.clients or (count,)))
 
 

@@ -4,7 +4,7 @@ python benchmarks/federated_mutag.py [SPLITS]
 
 It needs the folder MUTAG, in the TU format, in the data folder. The federation has the settings of
 `metamonkey federate --dataset MUTAG`. Central training is a plain loop of torch's Adam over PyG's
-loader, with the same model, rate and batch size, and an epoch for each round.
+loader, with the same model and starting weights, and an epoch for each round.
 """
 
 import statistics
@@ -26,13 +26,13 @@ def federated(config: harness.FederationConfig) -> float:
 
 
 def central_and_commonest(config: harness.FederationConfig) -> tuple[float, float]:
-    federation, training = Federation(config), config.training
+    federation = Federation(config)
     model, train = federation.new_model(), federation.data.train  # type: ignore[attr-defined]
-    optimizer = torch.optim.Adam(model.parameters(), training.optimizer.learning_rate)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     torch.manual_seed(config.seed)
     pairs = list(zip(train.graphs, train.labels, strict=True))
     for _ in range(config.rounds):
-        for graphs, labels in DataLoader(pairs, training.batch_size, shuffle=True):
+        for graphs, labels in DataLoader(pairs, batch_size=16, shuffle=True):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(graphs), labels).backward()
             optimizer.step()

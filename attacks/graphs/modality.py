@@ -34,3 +34,10 @@ class Graph(Modality):
         if fmean(scores["baseline_feature_f1"] for scores in messages) + _F1_OVER > 1:
             return "The features are so dense that feature F1 would miss an approximate recovery."
         return None
+
+
+@MODALITIES.register("graphs")
+class WholeGraphs(Modality):
+    """Many graphs with a target each."""
+
+    no_reconstruction = "no attack here rebuilds whole graphs from a model that pools their nodes."

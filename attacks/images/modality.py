@@ -9,9 +9,11 @@ from harness.observation import Observation
 from meta import Params
 
 from ..attack import Budget, Reconstruction
+from ..layers.strongest import strongest
 from ..modality import MODALITIES, Leakage, Modality, Scores
+from . import domain  # noqa: F401
+from .matching import GradientMatching
 from .scoring import score_images
-from .strongest import strongest
 
 _DECIBELS_OVER, _SSIM_OVER = 3.0, 0.2
 _NEAR_COPY_DECIBELS, _LUCK = 30.0, 0.01
@@ -24,7 +26,7 @@ class Images(Modality):
     leakage = Leakage("psnr", "most_leaked_psnr", "ssim")
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
-        return strongest(observation, budget, seed)
+        return strongest(observation, budget, seed, GradientMatching())
 
     def score(self, found: Reconstruction, truth: Params) -> Scores:
         return _score(found, truth, lpips=False)

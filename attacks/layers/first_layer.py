@@ -1,4 +1,4 @@
-"""The linear layer that takes the image itself, where a model has one."""
+"""The linear layer that takes an example itself, where a model has one."""
 
 import math
 from collections.abc import Callable
@@ -8,51 +8,52 @@ import torch
 from torch import Tensor, nn
 
 from harness.core.errors import InputError
-from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
 
 from ..images.gradients import mean_gradient
 from ..images.head import parameter_names, trace
-from ..images.size import Footprint
 from ..replay import steady
-
-_NO_SUCH_LAYER = "No linear layer of this model takes the image itself."
+from .domain import Domain
 
 
 class FirstLayer:
     """Raises `InputError` unless the update covers such a layer's weight and bias.
 
-    The model may scale and shift each pixel before it. Tensors are doubles on the CPU.
+    The model may scale and shift each value before it. Tensors are doubles on the CPU.
 
     Attributes:
         names: Of the layer's weight and bias.
         weights: The layer's weight, with its bias as a last column.
-        gradient: The same of the mean gradient, `errors^T [features, 1]` summed over the images.
+        gradient: The same of the mean gradient, `errors^T [features, 1]` summed over the examples.
     """
 
-    def __init__(self, observation: Observation, inputs: ImageInput) -> None:
+    def __init__(self, observation: Observation, domain: Domain) -> None:
+        shape = domain.inputs.example_shape
+        no_such_layer = f"No linear layer of this model takes the {domain.inputs.noun} itself."
         linear = (m for m in observation.model.modules() if isinstance(m, nn.Linear))
-        if not any(layer.in_features == math.prod(inputs.shape) for layer in linear):
-            raise InputError(_NO_SUCH_LAYER)
-        Footprint(observation, inputs)
-        self._inputs = inputs
+        if not any(layer.in_features == math.prod(shape) for layer in linear):
+            raise InputError(no_such_layer)
+        domain.check_size(observation)
+        self.domain = domain
         self._like = next(observation.model.parameters())
         self._model = steady(copy_model(observation.model))
         # In two batches, since train-mode BatchNorm scales each batch in its own way.
-        ends, others = torch.zeros(2, *inputs.shape), torch.rand(2, *inputs.shape)
+        ends, others = torch.zeros(2, *shape), torch.rand(2, *shape)
         ends[1] = 1
-        calls = (trace(self._model, inputs.normalise(t.to(self._like)))[0] for t in (ends, others))
+        calls = (
+            trace(self._model, domain.model_inputs(t.to(self._like)))[0] for t in (ends, others)
+        )
         for call, again in zip(*calls, strict=False):
             if not isinstance(call.layer, nn.Linear) or call.layer.in_features != ends[0].numel():
                 continue
             if call.input.numel() == again.input.numel() == ends.numel():
                 taken = torch.cat([call.input, again.input]).detach().reshape(4, -1).double().cpu()
                 self._offset, self._gain = taken[0], taken[1] - taken[0]
-                if torch.allclose(self.pixels(taken[2:]), others.double(), atol=1e-3):
+                if torch.allclose(self.values(taken[2:]), others.double(), atol=1e-3):
                     break
         else:
-            raise InputError(_NO_SUCH_LAYER)
+            raise InputError(no_such_layer)
         self._name = call.name
         names = [
             n for n in parameter_names(self._model, call.name) if n and n in observation.update
@@ -67,31 +68,31 @@ class FirstLayer:
             torch.column_stack(tuple(parts)).detach().double().cpu()
             for parts in (
                 [self._model.get_parameter(name) for name in names],
-                [mean_gradient(observation, n, inputs.count, observation.update) for n in names],
+                [mean_gradient(observation, n, domain.count, observation.update) for n in names],
             )
         )
         if not self.gradient[:, -1].any():
             raise InputError(f"The update of the bias of {call.name!r} is all zeros.")
 
-    def pixels(self, features: Tensor) -> Tensor:
-        return ((features - self._offset) / self._gain).view(-1, *self._inputs.shape)
+    def values(self, features: Tensor) -> Tensor:
+        return ((features - self._offset) / self._gain).view(-1, *self.domain.inputs.example_shape)
 
     @torch.enable_grad()
-    def backward_at(self, pixels: Tensor) -> tuple[Any, Callable[[Tensor], Tensor]]:
+    def backward_at(self, values: Tensor) -> tuple[Any, Callable[[Tensor], Tensor]]:
         """The model's output, and a function from a loss of it to the errors at this layer's."""
-        calls, output = trace(self._model, self._inputs.normalise(pixels.to(self._like)))
+        calls, output = trace(self._model, self.domain.model_inputs(values.to(self._like)))
         start = next(call.output for call in calls if call.name == self._name)
 
         def errors(loss: Tensor) -> Tensor:
             (back,) = torch.autograd.grad(loss, start, retain_graph=True, materialize_grads=True)
-            return back.reshape(len(pixels), -1).double().cpu()
+            return back.reshape(len(values), -1).double().cpu()
 
         return output, errors
 
     @torch.enable_grad()
-    def closed_units(self, pixels: Tensor) -> Tensor:
-        """For each image, the units through which no gradient passes, as behind a closed ReLU."""
-        output, backward = self.backward_at(pixels)
+    def closed_units(self, values: Tensor) -> Tensor:
+        """For each example, the units through which no gradient passes, as behind a closed ReLU."""
+        output, backward = self.backward_at(values)
         return backward(_random_loss(output)) == 0
 
 

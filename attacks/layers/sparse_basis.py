@@ -8,6 +8,7 @@ from torch import Tensor
 
 _SIGMAS = 5
 """An entry within this many standard deviations of the noise counts as zero."""
+_STRAY_ZEROS = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class LowRank:
         right: Orthonormal rows.
         noise: The standard deviation of the noise in each row of `left`.
         rows: Which of the matrix's rows those are.
-        residual: The share of the matrix's norm that the factors leave unexplained.
+        residual: The fraction of the matrix's norm that the factors leave unexplained.
     """
 
     left: Tensor
@@ -38,7 +39,9 @@ class LowRank:
         left = matrix @ right.T
         rest = (matrix - left @ right).norm(dim=1)
         noise = rest / (matrix.shape[1] - rank) ** 0.5
-        noise = noise + 0.3 * noise.median() + 1e-12 * left.abs().max()
+        # With few columns to spare, one row's own estimate is often far too low.
+        typical = (0.3 + 2 / (matrix.shape[1] - rank)) * noise.median()
+        noise = noise + typical + 1e-12 * left.abs().max()
         # Some rounding is alike along a row, so the residual does not show it.
         noise = noise + 1e-7 * left.norm(dim=1)
         rows = (left.norm(dim=1) > (_SIGMAS + rank**0.5) * noise).nonzero()[:, 0]
@@ -59,11 +62,15 @@ class SparseSearch:
 
     Each start descends by iteratively reweighted least squares, which finds a vector with many
     zeros far sooner than drawing sets of rows does.
+
+    Sparsity alone misleads where a model has one output, or two classes: two examples' errors then
+    cancel wherever their ReLUs agree. So a direction whose zeros are just the ones that a guessed
+    example predicts comes before all others.
     """
 
     def __init__(self, factors: LowRank) -> None:
         self._factors = factors
-        # Whitened rows of equal length, so that neither a faint image nor a faint unit is lost.
+        # Whitened rows of equal length, so that neither a faint example nor a faint unit is lost.
         self._whitening = torch.eye(factors.rank, dtype=factors.left.dtype)
         for _ in range(8):
             rows = _unit(factors.left @ self._whitening)
@@ -72,12 +79,14 @@ class SparseSearch:
         self._rows = _unit(factors.left @ self._whitening)
         self._outer = (self._rows[:, :, None] * self._rows[:, None, :]).flatten(1)
         self.basis = factors.left.new_empty(0, factors.rank)
+        self._predicted = factors.left.new_empty(0, len(factors.left))
 
     def extend(self, starts: int, suspected_zeros: Tensor | None) -> None:
         """Descend from random starts, and from each row of `suspected_zeros`."""
         rank, size = self._factors.rank, len(self._rows)
         weights = (torch.rand(starts, size) < 1.5 * rank / size).double() + 1e-3
         if suspected_zeros is not None:
+            self._predicted = torch.cat([self._predicted, suspected_zeros.double()]).unique(dim=0)
             hints = suspected_zeros.double().repeat(max(1, starts // 2 // rank), 1)
             hints[rank:] *= torch.rand_like(hints[rank:]) ** 4
             weights = torch.cat([weights, hints + 1e-6])
@@ -105,7 +114,10 @@ class SparseSearch:
 
     def _sparsest(self, directions: Tensor) -> Tensor:
         """Independent sets form a matroid, so the greedy choice is the sparsest basis."""
-        order = self._factors.zeros(directions).sum(1).argsort(descending=True, stable=True)
+        zeros = self._factors.zeros(directions).double()
+        differences = zeros @ (1 - self._predicted).T + (1 - zeros) @ self._predicted.T
+        is_predicted = (differences <= _STRAY_ZEROS * zeros.shape[1]).any(1)
+        order = (zeros.mean(1) + is_predicted).argsort(descending=True, stable=True)
         directions = directions[order]
         rest = _unit(torch.linalg.solve(self._whitening, directions.T).T)
         chosen: list[int] = []

@@ -9,12 +9,12 @@ from victims import gradient_victim, score, small_cnn
 import attacks
 from attacks import choice
 from attacks.attack import Budget
-from attacks.images.closed_form import ClosedForm
 from attacks.images.matching import GradientMatching
 from attacks.images.matching.descent import Descent
 from attacks.images.matching.guess import Targets
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation
+from attacks.layers.closed_form import ClosedForm
 from harness import Channel, Observation
 
 NOISE = Channel(defences=[{"name": "noise", "std": 1e-3}])

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import attacks
-from attacks.images import closed_form
 from attacks.images.labels import recover_labels
+from attacks.layers import closed_form
 from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
 from harness.modalities.images.examples import ImageExamples

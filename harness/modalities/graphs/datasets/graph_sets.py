@@ -41,8 +41,10 @@ class GraphSet(Dataset):
     defaults: ClassVar[Mapping[str, Any]] = {
         "model": {"name": "pooled-gat"},
         "clients": 5,
-        "rounds": 50,
-        "training": {"batch_size": 16, "optimizer": {"optimizer": "adam", "learning_rate": 0.01}},
+        "rounds": 100,
+        # Adam runs on the server, since no one SGD rate suits sums over graphs of every size.
+        "training": {"batch_size": None, "optimizer": {"optimizer": "sgd", "learning_rate": 0.01}},
+        "strategy": {"name": "fedadam", "eta": 0.02, "tau": 1e-9},
     }
 
     path: DataPath | None = None

@@ -1,4 +1,4 @@
-"""The default attack on images."""
+"""The default attack wherever the closed form may apply."""
 
 from dataclasses import replace
 from typing import Any
@@ -6,26 +6,27 @@ from typing import Any
 from harness.core.errors import InputError
 from harness.observation import Observation
 
-from ..attack import UNKNOWN_LABEL, Budget, Reconstruction
+from ..attack import UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..steps import replayable
 from .closed_form import ClosedForm, mismatch_of
-from .matching import GradientMatching
 
-_CLOSED_FORM_SHARE = 0.5
+_CLOSED_FORM_FRACTION = 0.5
 
 
-def strongest(observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+def strongest(
+    observation: Observation, budget: Budget, seed: int, matching: Attack
+) -> Reconstruction:
     """The closed form where it is verified. Otherwise matching, unless it fits the update worse."""
-    share = Budget(budget.seconds and _CLOSED_FORM_SHARE * budget.seconds, None, budget.clock)
+    own = Budget(budget.seconds and _CLOSED_FORM_FRACTION * budget.seconds, None, budget.clock)
     try:
-        solved = ClosedForm().run(observation, share, seed)
+        solved = ClosedForm().run(observation, own, seed)
     except InputError as reason:
-        return _noting(_match(observation, budget, seed), closed_form=str(reason))
+        return _noting(_match(observation, budget, seed, matching), closed_form=str(reason))
     if solved.details["verified"] or solved.details["interrupted"]:
         budget.report(1)
         return solved
     try:
-        matched = _match(observation, budget, seed)
+        matched = _match(observation, budget, seed, matching)
     except KeyboardInterrupt:  # Matching had no guess yet.
         return _noting(solved, interrupted=True)
     # Measured again, since matching may have minimised another distance.
@@ -43,9 +44,9 @@ def _has_labels(found: Reconstruction) -> bool:
     return found.labels.is_floating_point() or bool((found.labels != UNKNOWN_LABEL).any())
 
 
-def _match(observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+def _match(observation: Observation, budget: Budget, seed: int, matching: Attack) -> Reconstruction:
     left = budget.seconds and max(budget.seconds - budget.elapsed(), 1e-3)
-    return GradientMatching().run(observation, Budget(left, budget.report, budget.clock), seed)
+    return matching.run(observation, Budget(left, budget.report, budget.clock), seed)
 
 
 def _noting(found: Reconstruction, **details: Any) -> Reconstruction:

@@ -1,4 +1,4 @@
-"""Solve for the images from the update of a first linear layer."""
+"""Solve for the examples from the update of a first linear layer."""
 
 import math
 from collections.abc import Callable
@@ -12,20 +12,20 @@ from torch import Tensor
 
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator, derive_seed
-from harness.modalities.images.examples import ImageExamples
-from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
-from ..layers.first_layer import FirstLayer
-from ..layers.sparse_basis import LowRank, SparseSearch
+from ..images.errors import heads_of, joined
+from ..images.targets import is_cross_entropy
 from ..replay import Replay
 from ..steps import is_linear, replayable, step_count
-from .errors import heads_of, joined
-from .targets import explaining_targets, is_cross_entropy
+from .domain import domain_of
+from .first_layer import FirstLayer
+from .sparse_basis import LowRank, SparseSearch
+from .task_targets import targets_for
 
-MAX_IMAGES = 64
+MAX_EXAMPLES = 64
 _STARTS = 96
 _REPLAYED = 1e-8
 _DRIFT = 0.02
@@ -35,7 +35,7 @@ _MOST_OUTPUTS = 1000
 
 @dataclass(frozen=True, eq=False)
 class _Split:
-    """The layer's gradient as `errors^T features`, with a row of each for every image.
+    """The layer's gradient as `errors^T features`, with a row of each for every example.
 
     Attributes:
         features: What the layer took, and a last column of ones.
@@ -53,8 +53,8 @@ class _Split:
 class ClosedForm(Attack):
     """The exact inputs of a first linear layer with a bias. For a batch, a ReLU must follow it.
 
-    The layer's gradient is `errors^T [inputs, 1]`, so its rank is the number of images. Each
-    image's errors are zero wherever its ReLUs were closed, which singles them out in the column
+    The layer's gradient is `errors^T [inputs, 1]`, so its rank is the number of examples. Each
+    example's errors are zero wherever its ReLUs were closed, which singles them out in the column
     space. `details["verified"]` says whether the result passed the attacker's own checks.
 
     Args:
@@ -72,29 +72,25 @@ class ClosedForm(Attack):
             return self._solve(observation, budget)
 
     def _solve(self, observation: Observation, budget: Budget) -> Reconstruction:
-        inputs = observation.inputs
-        if not isinstance(inputs, ImageInput):
-            raise InputError("The closed form rebuilds images, and this model takes none.")
-        if inputs.count > MAX_IMAGES:
-            raise InputError(f"The closed form separates up to {MAX_IMAGES} images.")
-        layer, replayed = FirstLayer(observation, inputs), replayable(observation, budget.seconds)
-        factors = _factors(observation, inputs, layer)
+        domain, nouns = domain_of(observation.inputs), f"{observation.inputs.noun}s"
+        if domain.count > MAX_EXAMPLES:
+            raise InputError(f"The closed form separates up to {MAX_EXAMPLES} {nouns}.")
+        layer, replayed = FirstLayer(observation, domain), replayable(observation, budget.seconds)
+        factors = _factors(observation, layer)
         search = SparseSearch(factors)
         split = _split(factors, search.completed_basis(), len(layer.gradient))
-        verified = factors.rank == 1 and _is_verified(layer, factors, split, inputs)
+        verified = factors.rank == 1 and _is_verified(layer, factors, split)
         rounds, interrupted = 0, False
         try:
             while factors.rank > 1 and not verified and rounds < self.rounds:
-                guess = layer.pixels(split.features[:, :-1]).clamp(0, 1)
+                guess = domain.projected(layer.values(split.features[:, :-1]))
                 search.extend(_STARTS, layer.closed_units(guess)[:, factors.rows])
                 split = _split(factors, search.completed_basis(), len(layer.gradient))
-                split = _in_training_order(observation, inputs, layer, split)
-                verified = _is_verified(layer, factors, split, inputs)
+                split = _in_training_order(observation, layer, split)
+                verified = _is_verified(layer, factors, split)
                 if not verified and step_count(observation) > 1:
                     # Later steps close other ReLUs, so the check is a replay of them all.
-                    verified = (
-                        _solution(observation, inputs, layer, split, replayed).mismatch < _REPLAYED
-                    )
+                    verified = _solution(observation, layer, split, replayed).mismatch < _REPLAYED
                 rounds += 1
                 spent = budget.elapsed() / budget.seconds if budget.seconds else 0
                 budget.report(max(spent, rounds / self.rounds))
@@ -102,7 +98,7 @@ class ClosedForm(Attack):
                     break
         except KeyboardInterrupt:
             interrupted = True
-        found = _solution(observation, inputs, layer, split, replayed)
+        found = _solution(observation, layer, split, replayed)
         if any(defence.overrides("defend_batch") for defence in observation.channel.defences):
             # The layer took the defended batch, which only a replay can tell from the client's.
             verified &= found.mismatch < _REPLAYED
@@ -113,9 +109,9 @@ class ClosedForm(Attack):
             *unmodelled_channel(observation, is_imitated=False),
             *left_for_time(observation, replayed),
         ]
-        if factors.rank < inputs.count:
+        if factors.rank < domain.count:
             ignored.append(
-                f"Only {factors.rank} of the {inputs.count} images stand out in that layer's "
+                f"Only {factors.rank} of the {domain.count} {nouns} stand out in that layer's "
                 "update. The others are repeats of those."
             )
         return replace(found, details=details | {"interrupted": interrupted, "ignored": ignored})
@@ -123,29 +119,28 @@ class ClosedForm(Attack):
 
 def _solution(
     observation: Observation,
-    inputs: ImageInput,
     layer: FirstLayer,
     split: _Split,
     replayed: Observation,
 ) -> Reconstruction:
-    # The rank is short where an image came twice, or left no gradient.
-    rows = torch.arange(inputs.count) % len(split.features)
+    domain = layer.domain
+    # The rank is short where an example came twice, or left no gradient.
+    rows = torch.arange(domain.count) % len(split.features)
     like = next(observation.model.parameters())
-    pixels = layer.pixels(split.features[rows, :-1]).clamp(0, 1).to(like)
-    labels = _labels(observation, layer, pixels, split.errors[rows])
+    values = domain.projected(layer.values(split.features[rows, :-1])).to(like)
+    labels = _labels(observation, layer, values, split.errors[rows])
     if labels is None:
-        unknown = torch.full((inputs.count,), UNKNOWN_LABEL)
-        return Reconstruction(pixels.cpu(), unknown, "closed-form", 1.0)
-    mismatch = mismatch_of(replayed, pixels, labels)
-    return Reconstruction(pixels.cpu(), labels.cpu(), "closed-form", mismatch)
+        unknown = torch.full((domain.count,), UNKNOWN_LABEL)
+        return Reconstruction(values.cpu(), unknown, "closed-form", 1.0)
+    mismatch = mismatch_of(replayed, values, labels)
+    return Reconstruction(values.cpu(), labels.cpu(), "closed-form", mismatch)
 
 
 @torch.no_grad()
-def mismatch_of(observation: Observation, pixels: Tensor, labels: Tensor) -> float:
+def mismatch_of(observation: Observation, values: Tensor, labels: Tensor) -> float:
     """One less the cosine between the observed update and the one that this guess would send."""
-    assert isinstance(observation.inputs, ImageInput)
     like = next(observation.model.parameters())
-    examples = ImageExamples(pixels.to(like), labels.to(like.device), observation.inputs)
+    examples = domain_of(observation.inputs).examples(values.to(like), labels.to(like.device))
     replayed = Replay(observation)(examples)
     guess, seen = (
         torch.cat([update[name].flatten() for name in observation.update]).double()
@@ -155,24 +150,30 @@ def mismatch_of(observation: Observation, pixels: Tensor, labels: Tensor) -> flo
     return distance if math.isfinite(distance) else 1.0
 
 
-def _factors(observation: Observation, inputs: ImageInput, layer: FirstLayer) -> LowRank:
-    """The gradient's factors, or an `InputError` that says why they cannot give the images."""
+def _factors(observation: Observation, layer: FirstLayer) -> LowRank:
+    """The gradient's factors, or an `InputError` that says why they cannot give the examples."""
     if not is_linear(observation):
         raise InputError("The closed form needs a gradient or SGD: this optimizer hides the rank.")
+    domain, nouns = layer.domain, f"{observation.inputs.noun}s"
     most = min(layer.gradient.shape) - 1
-    if inputs.count > most:
-        raise InputError(f"The closed form separates up to {most} images through this layer.")
-    if inputs.count > 1 and layer.closed_units(torch.rand(4, *inputs.shape)).sum(1).min() < 2:
+    if domain.count > most:
+        raise InputError(f"The closed form separates up to {most} {nouns} through this layer.")
+    if domain.count > 1 and not _has_closed_units(layer):
         raise InputError("The closed form for a batch needs a ReLU after the first linear layer.")
-    factors = LowRank.of(layer.gradient, inputs.count)
-    if len(factors.rows) <= factors.rank or (inputs.count > 1 and factors.residual > 0.1):
+    factors = LowRank.of(layer.gradient, domain.count)
+    if len(factors.rows) <= factors.rank or (domain.count > 1 and factors.residual > 0.1):
         raise InputError("The closed form needs the update's low rank, and this one has lost it.")
     return factors
 
 
+def _has_closed_units(layer: FirstLayer) -> bool:
+    probes = torch.rand(4, *layer.domain.inputs.example_shape)
+    return bool(layer.closed_units(probes).sum(1).min() >= 2)
+
+
 def _split(factors: LowRank, basis: Tensor, width: int) -> _Split:
     unscaled = torch.linalg.solve(basis.T, factors.right)
-    # The bias's input is 1, which gives each image its scale.
+    # The bias's input is 1, which gives each example its scale.
     scale = unscaled[:, -1:]
     scale = scale.where(scale.abs() > 1e-100, 1e-100)
     errors = basis.new_zeros(len(basis), width)
@@ -182,28 +183,22 @@ def _split(factors: LowRank, basis: Tensor, width: int) -> _Split:
     return _Split(unscaled / scale, errors, silent)
 
 
-def _is_verified(layer: FirstLayer, factors: LowRank, split: _Split, inputs: ImageInput) -> bool:
-    """Whether the images pass a check that a wrong split would fail."""
-    pixels = layer.pixels(split.features[:, :-1])
-    if factors.residual > 0.01 or (pixels - 0.5).abs().max() > 0.51:
+def _is_verified(layer: FirstLayer, factors: LowRank, split: _Split) -> bool:
+    """Whether the examples pass a check that a wrong split would fail."""
+    domain, values = layer.domain, layer.values(split.features[:, :-1])
+    if factors.residual > 0.01 or not domain.is_possible(values):
         return False
-    # Mixtures of images do not fall on the 256 levels of a byte. Black and white say nothing.
-    levels = 255 * pixels.flatten(1)
-    grey = (levels > 0.5) & (levels < 254.5)
-    off_level = ((levels - levels.round()).abs() * grey).sum(1) / grey.sum(1).clamp(min=1)
-    if grey.sum(1).min() >= 16 and off_level.max() < 0.08:
+    if domain.is_unmixed(values):
         return True
-    if factors.rank < inputs.count and factors.residual > 1e-4:
+    if factors.rank < domain.count and factors.residual > 1e-4:
         return False
-    # No error may pass through a ReLU that the image itself closes.
-    closed = layer.closed_units(pixels)
+    # No error may pass through a ReLU that the example itself closes.
+    closed = layer.closed_units(values)
     return bool(((closed & ~split.silent).sum(1) <= 0.01 * closed.sum(1)).all())
 
 
-def _in_training_order(
-    observation: Observation, inputs: ImageInput, layer: FirstLayer, split: _Split
-) -> _Split:
-    """Each step's images are those whose zeros fit the weights that the steps before it left."""
+def _in_training_order(observation: Observation, layer: FirstLayer, split: _Split) -> _Split:
+    """Each step's examples are those whose zeros fit the weights that the steps before it left."""
     training, steps = observation.training, step_count(observation)
     if training is None or steps == training.epochs or observation.clients:
         return split
@@ -221,24 +216,24 @@ def _in_training_order(
 
 @torch.enable_grad()
 def _labels(
-    observation: Observation, layer: FirstLayer, pixels: Tensor, errors: Tensor
+    observation: Observation, layer: FirstLayer, values: Tensor, errors: Tensor
 ) -> Tensor | None:
-    """For each image, the label that sends back errors most like its own."""
+    """For each example, the label that sends back errors most like its own."""
     options, loss_fn = observation.labels, observation.loss_fn
-    outputs, backward = layer.backward_at(pixels)
+    outputs, backward = layer.backward_at(values)
     if options is None:
         is_logits = isinstance(outputs, Tensor) and outputs.dim() == 2
         if not (is_logits and is_cross_entropy(loss_fn, outputs.shape[1], outputs)):
-            if sum(head[0].numel() for head in heads_of(outputs, len(pixels))) > _MOST_OUTPUTS:
+            if sum(head[0].numel() for head in heads_of(outputs, len(values))) > _MOST_OUTPUTS:
                 return None
-            at_outputs = _output_errors(outputs, backward, len(pixels) * errors)
+            at_outputs = _output_errors(outputs, backward, len(values) * errors)
             # Over several steps the errors drift from those at the starting weights.
             drift = 0.0 if step_count(observation) == 1 else _DRIFT
-            return explaining_targets(loss_fn, outputs, at_outputs, drift)
+            return targets_for(loss_fn, outputs, at_outputs, drift)
         options = torch.arange(outputs.shape[1])
-    options = options.to(pixels) if options.is_floating_point() else options.to(pixels.device)
+    options = options.to(values) if options.is_floating_point() else options.to(values.device)
     sent = (
-        backward(loss_fn(outputs, option.expand(len(pixels), *option.shape))) for option in options
+        backward(loss_fn(outputs, option.expand(len(values), *option.shape))) for option in options
     )
     if options.is_floating_point():  # Real targets may differ in the size of their errors alone.
         fits = [-(own - errors).norm(dim=1) for own in sent]

@@ -1,0 +1,54 @@
+"""What the closed form must know of a kind of data whose examples are tensors."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Generic, TypeVar
+
+from torch import Tensor
+
+from harness.core.errors import InputError
+from harness.modalities.examples import Examples
+from harness.modalities.inputs import Inputs
+from harness.observation import Observation
+
+Described = TypeVar("Described", bound=Inputs)
+
+
+@dataclass(frozen=True)
+class Domain(ABC, Generic[Described]):
+    """The values that examples can have, in the units of a `Reconstruction`."""
+
+    inputs: Described
+
+    @property
+    def count(self) -> int:
+        return self.inputs.known_count or 1
+
+    @abstractmethod
+    def examples(self, values: Tensor, labels: Tensor) -> Examples: ...
+
+    @abstractmethod
+    def projected(self, values: Tensor) -> Tensor:
+        """The nearest possible examples."""
+
+    @abstractmethod
+    def is_possible(self, values: Tensor) -> bool:
+        """Whether they are possible examples, but for rounding."""
+
+    @abstractmethod
+    def is_unmixed(self, values: Tensor) -> bool:
+        """Whether they lie on a grid that mixtures of real examples would miss."""
+
+    @abstractmethod
+    def check_size(self, observation: Observation) -> None:
+        """Raise `InputError` if an attack would not fit in memory."""
+
+    def model_inputs(self, values: Tensor) -> Tensor:
+        return self.examples(values, values.new_zeros(len(values))).batch()[0]
+
+
+@singledispatch
+def domain_of(inputs: Inputs) -> Domain:
+    """A modality registers its `Domain` here, for the class of its `Inputs`."""
+    raise InputError("The closed form rebuilds images and rows, and this model takes neither.")

@@ -1,0 +1,1 @@
+"""Rebuild and score the rows of a table."""
