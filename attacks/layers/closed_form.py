@@ -78,14 +78,16 @@ class ClosedForm(Attack):
         layer, replayed = FirstLayer(observation, domain), replayable(observation, budget.seconds)
         factors = _factors(observation, layer)
         search = SparseSearch(factors)
-        split = _split(factors, search.completed_basis(), len(layer.gradient))
+        split = _split(factors, search.completed(search.basis), len(layer.gradient))
         verified = factors.rank == 1 and _is_verified(layer, factors, split)
         rounds, interrupted = 0, False
         try:
             while factors.rank > 1 and not verified and rounds < self.rounds:
-                guess = domain.projected(layer.values(split.features[:, :-1]))
-                search.extend(_STARTS, layer.closed_units(guess)[:, factors.rows])
-                split = _split(factors, search.completed_basis(), len(layer.gradient))
+                other = _split(factors, search.completed(search.other_basis), len(layer.gradient))
+                guesses = (layer.values(one.features[:, :-1]) for one in (split, other))
+                closed = [layer.closed_units(domain.projected(guess)) for guess in guesses]
+                search.extend(_STARTS, torch.cat(closed)[:, factors.rows])
+                split = _split(factors, search.completed(search.basis), len(layer.gradient))
                 split = _in_training_order(observation, layer, split)
                 verified = _is_verified(layer, factors, split)
                 if not verified and step_count(observation) > 1:

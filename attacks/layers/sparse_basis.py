@@ -9,6 +9,7 @@ from torch import Tensor
 _SIGMAS = 5
 """An entry within this many standard deviations of the noise counts as zero."""
 _STRAY_ZEROS = 0.01
+_SHUFFLING = 0.6
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +67,10 @@ class SparseSearch:
     Sparsity alone misleads where a model has one output, or two classes: two examples' errors then
     cancel wherever their ReLUs agree. So a direction whose zeros are just the ones that a guessed
     example predicts comes before all others.
+
+    Attributes:
+        basis: The best so far.
+        other_basis: A less greedy one, whose examples suggest zeros when the best has stalled.
     """
 
     def __init__(self, factors: LowRank) -> None:
@@ -78,46 +83,51 @@ class SparseSearch:
             self._whitening = self._whitening @ vectors.T / values.clamp(min=1e-9)
         self._rows = _unit(factors.left @ self._whitening)
         self._outer = (self._rows[:, :, None] * self._rows[:, None, :]).flatten(1)
-        self.basis = factors.left.new_empty(0, factors.rank)
+        self.basis = self.other_basis = factors.left.new_empty(0, factors.rank)
         self._predicted = factors.left.new_empty(0, len(factors.left))
 
-    def extend(self, starts: int, suspected_zeros: Tensor | None) -> None:
-        """Descend from random starts, and from each row of `suspected_zeros`."""
+    def extend(self, starts: int, suspected_zeros: Tensor) -> None:
+        """Descend from random starts, and from `suspected_zeros`, the likeliest rows first."""
         rank, size = self._factors.rank, len(self._rows)
         weights = (torch.rand(starts, size) < 1.5 * rank / size).double() + 1e-3
-        if suspected_zeros is not None:
-            self._predicted = torch.cat([self._predicted, suspected_zeros.double()]).unique(dim=0)
-            hints = suspected_zeros.double().repeat(max(1, starts // 2 // rank), 1)
-            hints[rank:] *= torch.rand_like(hints[rank:]) ** 4
-            weights = torch.cat([weights, hints + 1e-6])
+        self._predicted = torch.cat([self._predicted, suspected_zeros.double()]).unique(dim=0)
+        hints = suspected_zeros[:rank].double().repeat(max(1, starts // 2 // rank), 1)
+        hints[rank:] *= torch.rand_like(hints[rank:]) ** 4
+        weights = torch.cat([weights, hints + 1e-6])
         found = torch.randn(len(weights), rank, dtype=weights.dtype)
         ridge = 1e-13 * torch.eye(rank, dtype=weights.dtype)
         for width in torch.logspace(-0.8, -4, 28).tolist():
             moments = (weights / weights.sum(1, keepdim=True) @ self._outer).view(-1, rank, rank)
             found = _unit(torch.linalg.solve(moments + ridge, found))
             weights = 1 / ((found @ self._rows.T).square() + width**2 / rank)
-        self.basis = self._sparsest(torch.cat([self.basis, self._polished(found)]))
+        known = torch.cat([self.basis, self._polished(found, suspected_zeros)])
+        self.basis, self.other_basis = self._sparsest(known, 0), self._sparsest(known, _SHUFFLING)
 
-    def _polished(self, found: Tensor) -> Tensor:
+    def _polished(self, found: Tensor, suspected_zeros: Tensor) -> Tensor:
         """The least-squares direction for each one's zeros, with rows weighed by their noise."""
         factors = self._factors
         rows = factors.left / factors.noise[:, None]
         directions = _unit(found @ self._whitening.T)
         zeros = factors.zeros(directions) | ((found @ self._rows.T).abs() < 1e-5)
-        enough = zeros.sum(1) > factors.rank + 1
-        directions, zeros = directions[enough], zeros[enough].unique(dim=0)
-        for _ in range(2 if len(zeros) else 0):
+        # A descent drifts away from an example with few zeros, even if it starts there.
+        zeros = torch.cat([zeros, suspected_zeros])
+        for _ in range(2):
+            zeros = zeros[zeros.sum(1) > factors.rank + 1]
+            if not len(zeros):
+                return directions[:0]
+            zeros = zeros.unique(dim=0)
             triangle = torch.linalg.qr(zeros[:, :, None] * rows, mode="r").R
             directions = torch.linalg.svd(triangle).Vh[:, -1]
             zeros = factors.zeros(directions)
         return directions
 
-    def _sparsest(self, directions: Tensor) -> Tensor:
+    def _sparsest(self, directions: Tensor, shuffling: float) -> Tensor:
         """Independent sets form a matroid, so the greedy choice is the sparsest basis."""
         zeros = self._factors.zeros(directions).double()
         differences = zeros @ (1 - self._predicted).T + (1 - zeros) @ self._predicted.T
         is_predicted = (differences <= _STRAY_ZEROS * zeros.shape[1]).any(1)
-        order = (zeros.mean(1) + is_predicted).argsort(descending=True, stable=True)
+        sparsity = zeros.mean(1) * (1 - shuffling * torch.rand(len(zeros)))
+        order = (sparsity + is_predicted).argsort(descending=True, stable=True)
         directions = directions[order]
         rest = _unit(torch.linalg.solve(self._whitening, directions.T).T)
         chosen: list[int] = []
@@ -127,11 +137,11 @@ class SparseSearch:
             rest = rest - (rest @ axis)[:, None] * axis
         return directions[chosen]
 
-    def completed_basis(self) -> Tensor:
-        """The basis, filled up where too few sparse directions are known yet."""
-        known = torch.linalg.solve(self._whitening, self.basis.T)
-        others = torch.linalg.qr(known, mode="complete").Q[:, len(self.basis) :]
-        return torch.cat([self.basis, _unit((self._whitening @ others).T)])
+    def completed(self, basis: Tensor) -> Tensor:
+        """`basis`, filled up where too few sparse directions are known yet."""
+        known = torch.linalg.solve(self._whitening, basis.T)
+        others = torch.linalg.qr(known, mode="complete").Q[:, len(basis) :]
+        return torch.cat([basis, _unit((self._whitening @ others).T)])
 
 
 def _unit(rows: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from torch import nn
 from victims import gradient_victim, score, small_cnn
 
 import attacks
-from attacks import choice
 from attacks.attack import Budget
 from attacks.images.matching import GradientMatching
 from attacks.images.matching.descent import Descent
@@ -34,7 +33,7 @@ def test_every_stage_reads_the_budgets_clock(monkeypatch):
 
         monkeypatch.setattr(attack, "run", run)
     budget = Budget(0.2, clock=lambda: next(ticks) / 100)
-    choice._strongest(gradient_victim(small_cnn(), 1)[0], budget, 0)
+    attacks.MODALITIES.build("images").attack(gradient_victim(small_cnn(), 1)[0], budget, 0)
     assert clocks == [budget.clock] * 2
 
 

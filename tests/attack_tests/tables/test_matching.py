@@ -1,0 +1,84 @@
+import itertools
+
+import pytest
+import torch
+from table_victims import mixed, numbers, victim
+from torch import nn
+
+import attacks
+from attacks.attack import Budget
+from attacks.tables.surrogate import SurrogateReLU
+from harness import InputError, Observation, TableInput
+from harness.channel.channel import Channel
+
+QUICK = {"name": "table-matching", "restarts": 1, "iterations": 100}
+CASES = {
+    "top-k": {"channel": Channel(compressor={"name": "topk", "ratio": 0.3})},
+    "tanh": {"activation": nn.Tanh},
+    "adam": {"training": {"optimizer": {"optimizer": "adam", "learning_rate": 1e-3}}},
+    "steps, labels granted": {"training": {"batch_size": 2}, "grant": True},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_most_cells_come_back(case):
+    rows, inputs = mixed(4)
+    observation, labels = victim(rows, inputs, widths=(64,), **CASES[case])
+    found = attacks.invert(observation, method=QUICK)
+    scores = attacks.score_table(found, rows, labels, pool=mixed(200)[0])
+    assert scores["cell_accuracy"] > 0.85 > 0.5 > scores["baseline_cell_accuracy"]
+    assert scores["label_accuracy"] == 1
+    assert set(found.inputs[:, 2:].unique().tolist()) == {0, 1}
+
+
+def test_it_takes_over_where_rows_outnumber_features():
+    rows, inputs = numbers(5, 4)
+    found = attacks.invert(victim(rows, inputs, widths=(64,))[0])
+    assert "up to 4 rows" in found.details["closed_form"]
+    assert torch.cdist(rows, found.inputs).amin(1).max() < 0.01
+
+
+def test_it_repeats_and_keeps_to_the_bounds():
+    observation, _ = victim(torch.rand(3, 5), TableInput(5, 3, bounds=(0, 1)))
+    first, again = (attacks.invert(observation, method=QUICK | {"iterations": 9}) for _ in "12")
+    assert torch.equal(first.inputs, again.inputs)
+    assert 0 <= first.inputs.min() <= first.inputs.max() <= 1
+
+
+def test_it_keeps_its_time_and_says_what_that_cost():
+    observation, _ = victim(*numbers(2), widths=(8,), training={"batch_size": 1, "epochs": 60})
+    ticks = itertools.count()
+    budget = Budget(1.0, clock=lambda: next(ticks) / 100)
+    found = attacks.TableMatching().run(observation, budget, 0)
+    assert budget.elapsed() < 1.2
+    assert "120 steps for one" in found.details["ignored"][0]
+
+
+def test_ctrl_c_returns_the_best_so_far():
+    def interrupt(done):
+        if 0.05 < done < 1:
+            raise KeyboardInterrupt
+
+    found = attacks.invert(victim(*numbers(3))[0], method=QUICK, progress=interrupt)
+    assert found.details["interrupted"]
+    assert found.inputs.shape == (3, 12)
+
+
+def test_too_much_is_refused(monkeypatch):
+    model = nn.Linear(12, 2)
+    gradient = {name: torch.ones_like(weight) for name, weight in model.named_parameters()}
+    with pytest.raises(InputError, match="up to 4,096"):
+        attacks.invert(Observation.from_gradient(model, gradient, TableInput(12, 10**9)))
+    monkeypatch.setenv("METAMONKEY_MEMORY_GIB", "0.001")
+    with pytest.raises(InputError, match="An attack on 4,000 rows"):
+        attacks.invert(Observation.from_gradient(model, gradient, TableInput(12, 4000)))
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+def test_the_surrogate_changes_only_the_second_derivative(inplace):
+    values = torch.randn(50, requires_grad=True)
+    with SurrogateReLU():
+        result = nn.ReLU(inplace)(values.clone())
+    (first,) = torch.autograd.grad(result.sum(), values, create_graph=True)
+    torch.testing.assert_close((result, first), (values.relu(), (values > 0).float()))
+    assert (torch.autograd.grad(first.sum(), values)[0][values.abs() < 1] > 0).all()
