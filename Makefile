@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,lpips,optim,ray]"
+	$(INSTALL) ".[dev,lpips,optim,ray,tensorboard]"
 	touch $@ .venv/.installed

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from meta import Params
 
@@ -55,6 +55,11 @@ class Aggregator(Component):
     Only the total is held, so an aggregator that needs every reply keeps a list of them in it.
     """
 
+    takes_only_the_mean: ClassVar[bool] = False
+    """Whether one reply that holds the mean update would do as well, as central privacy needs."""
+    needs_replies: ClassVar[bool] = True
+    """If so, a round without any is skipped."""
+
     @abstractmethod
     def start(self, server: ServerState) -> Any:
         """The total of no replies."""
@@ -78,6 +83,10 @@ class Aggregator(Component):
     def caveats(self, replies: int) -> list[str]:
         """Sentences on where a round with so many replies falls short of what the name promises."""
         return []
+
+    def facts(self, server: ServerState) -> dict[str, Any]:
+        """JSON values for the line of the round that led to `server`."""
+        return {}
 
     def client_training(self, training: LocalTraining) -> LocalTraining:
         """`training`, with whatever this aggregator asks of its clients."""

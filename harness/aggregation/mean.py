@@ -40,6 +40,8 @@ class Mean(Aggregator):
         rate: The share of the mean update that is taken.
     """
 
+    takes_only_the_mean = True
+
     weighted_by: Literal["examples", "clients"] = "examples"
     rate: PositiveFloat = 1.0
 

@@ -59,7 +59,7 @@ class Embedded(Vectorised):
     """In this process: vectorised for many clients with a small model, else one by one."""
 
     def reason_against(self, federation: Federation) -> str:
-        if federation.clients_per_round < _FEWEST_CLIENTS:
+        if federation.participation.per_round < _FEWEST_CLIENTS:
             return f"vectorising pays from {_FEWEST_CLIENTS} clients a round."
         if reason := _unsuited_setting(federation):
             return reason

@@ -9,7 +9,7 @@ from ..channel.messages import Broadcast, Files
 
 @dataclass(frozen=True, eq=False)
 class Call:
-    """A client's turn to "train", or to "personalise" and be scored.
+    """A client's turn to "train", to "score" the model on its own data, or to "personalise" it.
 
     Attributes:
         state: What the client kept from its last round. It rests in the run's checkpoint between
@@ -17,7 +17,7 @@ class Call:
             the simulator's own traffic: not counted as sent, and seen by no aggregator or attack.
     """
 
-    kind: Literal["train", "personalise"]
+    kind: Literal["train", "score", "personalise"]
     client: int
     round: int
     broadcast: Broadcast

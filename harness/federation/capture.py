@@ -43,3 +43,5 @@ def _caveats(federation: Federation, received: Received) -> Iterator[str]:
         yield "The client's algorithm may have had state from earlier rounds, which is private."
     if set(federation.local).intersection(federation.roles.trained):
         yield "The client also trained weights of its own. The attack has their initial values."
+    if received.client in federation.byzantine:
+        yield "The client is a Byzantine one, and the attack takes it for an honest one."

@@ -15,6 +15,7 @@ from ..core.errors import InputError
 from ..core.storage import START_AGAIN, damaged, load_tensors, save_tensors, write_files
 
 _LEDGER = "client_files"
+_MOST_BYTES_HELD = 2**24
 
 
 def read_server_state(folder: Path) -> tuple[Params, dict[str, Any]]:
@@ -48,6 +49,8 @@ class Checkpoint:
                 "could not be stored. Keep a strategy's state in arrays, numbers and containers."
             )
         self.notes: dict[str, Any] = {}
+        self._held: dict[Path, bytes] = {}
+        self._superseded: list[Path] = []
         self._ledger = np.zeros((0, 2), dtype=np.uint32)
         if _LEDGER in self.tensors:
             self._ledger = self.tensors.pop(_LEDGER).numpy().view(np.uint32)
@@ -60,6 +63,8 @@ class Checkpoint:
         path = self._file(client)
         if path is None:
             return None
+        if path in self._held:
+            return self._held[path]
         if not path.exists():
             raise damaged(path, "it is missing", START_AGAIN)
         state = path.read_bytes()
@@ -67,27 +72,35 @@ class Checkpoint:
             raise damaged(path, "its checksum does not match", START_AGAIN)
         return state
 
-    def commit(self, tensors: Params, header: dict[str, Any], states: dict[int, bytes]) -> None:
-        """Finish the round `header["round"]`, in which `states` changed."""
-        server_round = header["round"]
-        superseded = [path for client in states if (path := self._file(client))]
-        write_files({self._path(client, server_round): state for client, state in states.items()})
-        for client, state in states.items():
-            self._enter(client, server_round, state)
+    def stage(self, client: int, server_round: int, state: bytes) -> None:
+        """A client's new state. It goes to the disk soon, but counts only from the next commit."""
+        self._superseded += filter(None, [self._file(client)])
+        self._enter(client, server_round, state)
+        self._held[self._path(client, server_round)] = state
+        if sum(map(len, self._held.values())) > _MOST_BYTES_HELD or len(self._held) > 256:
+            self._flush()
+
+    def commit(self, tensors: Params, header: dict[str, Any]) -> None:
+        """Finish the round `header["round"]`."""
+        self._flush()
         save_tensors(
             self.server_file,
             "checkpoint",
             tensors | {_LEDGER: torch.from_numpy(self._ledger.view(np.int32))},
             header | self.notes | {"stateful_clients": int(np.count_nonzero(self._ledger[:, 0]))},
         )
-        for path in superseded:
-            path.unlink()
+        while self._superseded:
+            self._superseded.pop().unlink()
 
     def remove_leftovers(self) -> None:
         """Delete the clients' files that an interrupted commit left."""
         for client, server_round in self._client_files():
             if (path := self._path(client, server_round)) != self._file(client):
                 path.unlink()
+
+    def _flush(self) -> None:
+        write_files(self._held)
+        self._held = {}
 
     def _enter_unlisted_files(self) -> None:
         """An older checkpoint has no ledger, but each client's state has a checksum of its own."""

@@ -45,8 +45,8 @@ class Client:
 
     def __call__(self, call: Call) -> Answer:
         try:
-            state = _state_of(call)
-            return self._train(call, state) if call.kind == "train" else self._adapt(call, state)
+            work = {"train": self._train, "score": self._score, "personalise": self._adapt}
+            return work[call.kind](call, _state_of(call))
         except Exception as error:
             return _failed(error)
 
@@ -55,10 +55,13 @@ class Client:
     ) -> Answer:
         """The answer of a client whose round came to `result`, and who keeps `kept` besides."""
         try:
+            update = result.update
+            if call.client in self.federation.byzantine and self._config.byzantine:
+                update = self._config.byzantine.corrupt_update(update)
             files, residual = encode(
                 call.broadcast,
                 self.federation.channel,
-                {n: t.detach().cpu() for n, t in joined(result.update, result.extras).items()},
+                {n: t.detach().cpu() for n, t in joined(update, result.extras).items()},
                 self._tensors,
                 seed=derive_seed(self._config.seed, "channel", call.round, call.client),
                 residual=under_prefix("residual", _state_of(call)) or None,
@@ -111,6 +114,15 @@ class Client:
         if losses:
             result = replace(result, metrics={"train_loss": losses[0], **result.metrics})
         return self.send(call, result, len(examples), with_prefix("optimizer", kept) | local)
+
+    def _score(self, call: Call, state: Params) -> Answer:
+        federation = self.federation
+        with self._playing(call, state, derive_seed(self._config.seed, "score", call.client)):
+            load_tensors_into(self._tensors, call.broadcast.weights)
+            examples = federation.scored_examples(call.client)
+            return Answer(
+                metrics=evaluate(self._model, federation.task, examples, federation.device)
+            )
 
     def _adapt(self, call: Call, state: Params) -> Answer:
         """Score the global model on this client's held-out examples, before and after adapting."""

@@ -10,6 +10,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
@@ -17,20 +18,31 @@ from ..aggregation.aggregator import AGGREGATORS, Aggregator
 from ..algorithms.algorithm import ClientAlgorithm
 from ..algorithms.fedavg import FedAvg
 from ..channel.channel import Channel
+from ..channel.compressor import COMPRESSORS, Compressor
+from ..channel.compressors.dense import Dense
 from ..core.plugins import defining_files, load_files
 from ..core.registry import Component, SettingError
 from ..data.dataset import DATASETS, Dataset
 from ..data.partitions import IID, PARTITIONS, Partition
+from ..modalities.augmentation import AUGMENTATIONS, Augmentation
 from ..models.architecture import MODELS, Architecture
+from ..privacy.central import CentralPrivacy
 from ..tasks.classification import Classification
 from ..tasks.task import TASKS, Task
 from ..training.local import LocalTraining
 from ..training.optimizers import OPTIMIZERS
+from ..training.schedules import RATE_SCHEDULES, RateSchedule
+from .byzantine import BYZANTINE, Byzantine
 from .defaults import with_dataset_defaults
 from .strategies import STRATEGIES
 
 MAX_CLIENTS = MAX_ROUNDS = 10_000_000
 MAX_THREADS = 1024
+
+
+def _added(default: Any) -> Any:
+    """A setting that format 1 lacked is stored only when used, so its runs still compare equal."""
+    return Field(default_factory=lambda: default, exclude_if=lambda value: value == default)
 
 
 class Capture(Component):
@@ -108,6 +120,12 @@ class FederationConfig(Channel):
         threads: torch's, for each client. Weights repeat bit for bit only at equal counts.
         task: The loss and the metrics.
         aggregator: Replaces the one that the client algorithm brings.
+        privacy: Central differential privacy. Clients are then sampled each by itself.
+        client_dropout: The chance that a sampled client misses its round.
+        byzantine: What some clients do against the federation.
+        rate_schedule: In place of `rate_decay`: "step" or "cosine".
+        augment: Random changes to a client's examples, drawn anew each round.
+        downlink: The compressor for what the server sends.
     """
 
     dataset: Annotated[Dataset, DATASETS.field()] = Field(default="digits", validate_default=True)
@@ -135,13 +153,14 @@ class FederationConfig(Channel):
     ray_address: str | None = None
     threads: Annotated[int, Field(gt=0, le=MAX_THREADS)] | None = None
     plugins: tuple[Path, ...] = ()
-    # Settings that format 1 lacked are stored only when used, so that its runs still compare equal.
-    task: Annotated[Task, TASKS.field()] = Field(
-        default_factory=Classification, exclude_if=lambda task: type(task) is Classification
-    )
-    aggregator: Annotated[Aggregator, AGGREGATORS.field()] | None = Field(
-        default=None, exclude_if=lambda aggregator: aggregator is None
-    )
+    task: Annotated[Task, TASKS.field()] = _added(Classification())
+    aggregator: Annotated[Aggregator, AGGREGATORS.field()] | None = _added(None)
+    privacy: CentralPrivacy | None = _added(None)
+    client_dropout: Annotated[float, Field(ge=0, lt=1)] = _added(0.0)
+    byzantine: Annotated[Byzantine, BYZANTINE.field()] | None = _added(None)
+    rate_schedule: Annotated[RateSchedule, RATE_SCHEDULES.field()] | None = _added(None)
+    augment: tuple[Annotated[Augmentation, AUGMENTATIONS.field()], ...] = _added(())
+    downlink: Annotated[Compressor, COMPRESSORS.field()] = _added(Dense())
 
     def __init__(self, /, **settings: Any) -> None:
         # First, since the other settings may name what these register.
@@ -151,6 +170,11 @@ class FederationConfig(Channel):
     @classmethod
     def _with_defaults(cls, given: Any) -> Any:
         return with_dataset_defaults(given) if isinstance(given, Mapping) else given
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _one_or_more(cls, given: Any) -> Any:
+        return given if isinstance(given, list | tuple) else [given]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -163,6 +187,8 @@ class FederationConfig(Channel):
             raise SettingError("ray_address", 'this needs engine = "ray".')
         if self.batch_norm == "local" and "statistics" in self.capture.grants:
             raise SettingError("capture.grants", "local statistics never reach the server.")
+        if self.rate_schedule and self.rate_decay != 1:
+            raise SettingError("rate_schedule", "give either this or rate_decay.")
         algorithm, _, _ = self.parts()
         if self.personalisation is None and algorithm.personalises:
             self.__dict__["personalisation"] = Personalisation()
@@ -185,13 +211,22 @@ class FederationConfig(Channel):
         return [
             *(self.dataset, self.partition, self.model, self.training.rule, self.strategy),
             *(optimizer, self.compressor, *self.defences, self.task),
-            *filter(None, [self.aggregator]),
+            *(self.downlink, *self.augment),
+            *filter(None, [self.aggregator, self.byzantine, self.rate_schedule]),
         ]
 
     def source_files(self) -> list[Path]:
         """The user's code that decides the weights."""
         files = {file for component in self.components() for file in defining_files(component)}
         return sorted(files.union(self.model.source_files()))
+
+    @property
+    def uses_rounds(self) -> bool:
+        """Whether early rounds depend on how many there will be, so that it cannot be extended."""
+        has_target = (self.privacy and self.privacy.epsilon) or getattr(
+            self.training.rule, "epsilon", None
+        )
+        return bool(has_target or (self.rate_schedule and self.rate_schedule.uses_rounds))
 
     @property
     def channel(self) -> Channel:

@@ -20,9 +20,12 @@ from ..models.state import check_real, for_training, named_tensors
 from ..tasks.task import is_labelled
 from ..training.local import LocalTraining
 from .config import FederationConfig
+from .guarantee import Guarantees
+from .participation import Participation
 from .trial import check_model, fewest_examples, roles_in, with_whole_batches
 
 _MOST_UNREMARKED_CLASSES = 50
+_MOST_SCORED = 256
 
 
 class Federation:
@@ -39,6 +42,7 @@ class Federation:
         shared: The names of those that the server sends.
         fewest_examples: The smallest batch that the model trains on.
         most_examples: The most that a client trains on in a round.
+        byzantine: The clients that work against it.
         caveats: Sentences on settings that may not do what the user expects.
     """
 
@@ -52,6 +56,8 @@ class Federation:
         self._share_out()
         self._fit_task()
         self._try_model()
+        self._account()
+        self._disturb()
         self.initial_server_state()
 
     def new_model(self) -> nn.Module:
@@ -64,40 +70,19 @@ class Federation:
         extras = for_the_wire(self.algorithm.initial_extras(weights))
         server = ServerState(0, len(self.active), weights, extras)
         return replace(
-            server, memory=self.aggregator.initial_memory(server, self.clients_per_round)
+            server, memory=self.aggregator.initial_memory(server, self.participation.per_round)
         )
 
     def training_in(self, server_round: int) -> LocalTraining:
         """With that round's learning rate."""
-        optimizer = self.training.optimizer
-        rate = optimizer.learning_rate * self.config.rate_decay ** (server_round - 1)
+        config, optimizer, done = self.config, self.training.optimizer, server_round - 1
+        rate = optimizer.learning_rate * config.rate_decay**done
+        if config.rate_schedule is not None:
+            rate *= config.rate_schedule.factor(done, config.rounds)
         if rate == optimizer.learning_rate:
             return self.training
         optimizer = optimizer.model_copy(update={"learning_rate": rate})
         return self.training.model_copy(update={"optimizer": optimizer})
-
-    def sample(self, server_round: int) -> list[int]:
-        """The clients of a round, in order."""
-        rng = numpy_stream(self.config.seed, "sampling", server_round)
-        return sorted(rng.choice(self.active, self.clients_per_round, replace=False).tolist())
-
-    def captured(self, server_round: int) -> list[int]:
-        """The clients whose messages of that round are saved."""
-        capture = self.config.capture
-        if server_round not in capture.rounds:
-            return []
-        sampled = self.sample(server_round)
-        if capture.clients is None:
-            if capture.count > len(sampled):
-                raise SettingError("capture.count", f"a round has only {len(sampled)} clients.")
-            return sampled[: capture.count]
-        if absent := set(capture.clients) - set(sampled):
-            raise SettingError(
-                "capture.clients",
-                f"client {min(absent)} takes no part in round {server_round}. "
-                f"These do: {', '.join(map(str, sampled[:20]))}.",
-            )
-        return sorted(capture.clients)
 
     def training_count(self, client: int) -> int:
         """How many examples a client does not hold out: at least one, and all but at least one."""
@@ -121,7 +106,18 @@ class Federation:
             order = order[: self.config.max_examples]
         if self.config.personalisation:
             order = self._holdout_order(client)[order]
-        return self.data.part_of_shard(self.shards[client], order).to(self.device)
+        examples = self.data.part_of_shard(self.shards[client], order)
+        for augmentation in self.config.augment:
+            examples = augmentation.apply(examples, stream)
+        if client in self.byzantine and self.config.byzantine is not None:
+            examples = self.config.byzantine.corrupt_examples(examples, len(self.data.class_names))
+        return examples.to(self.device)
+
+    def scored_examples(self, client: int) -> Examples:
+        """A sample of those that a client holds out or, where it holds none out, of all its own."""
+        order, count = self._holdout_order(client), self.training_count(client)
+        order = order[count:] if count < len(order) else order
+        return self.data.part_of_shard(self.shards[client], order[:_MOST_SCORED])
 
     def split(self, client: int) -> tuple[Examples, Examples]:
         """A client's training examples, and those that it holds out."""
@@ -148,13 +144,7 @@ class Federation:
         labelled = is_labelled(self.data.row_labels).numpy()
         self._counts = [int(labelled[rows].sum()) for rows in self.shards]
         self.active = np.flatnonzero(self._counts)
-        self.clients_per_round = config.clients_per_round or len(self.active)
-        if not 0 < self.clients_per_round <= len(self.active):
-            raise SettingError(
-                "clients_per_round", f"only {len(self.active)} clients hold labelled examples."
-            )
-        for server_round in config.capture.rounds:
-            self.captured(server_round)
+        self.participation = Participation(config, self.active)
         if config.personalisation and not self.measured_clients():
             raise SettingError("personalisation", "no client has examples enough to hold one out.")
 
@@ -213,4 +203,33 @@ class Federation:
             self.caveats.append(
                 "Clients keep some weights to themselves. The global model has those as they were "
                 "initialised, so judge it by the scores on clients' own data."
+            )
+
+    def _account(self) -> None:
+        statistics, coupling = self.roles.statistics, self.data.inputs.coupling
+        if statistics and not coupling:
+            coupling = "one example can shape the others' gradients through the model's buffers."
+        self.guarantees = Guarantees(
+            self.config,
+            self.participation,
+            np.array([self.training_count(client) for client in range(len(self.shards))]),
+            statistics_travel=not self.shared.isdisjoint(statistics),
+            coupling=coupling,
+        )
+        self.aggregator = self.guarantees.aggregator
+        rule = self.guarantees.config.parts()[2].rule
+        self.training = self.training.model_copy(update={"rule": rule})
+
+    def _disturb(self) -> None:
+        config = self.config
+        self.byzantine: frozenset[int] = frozenset()
+        if config.byzantine is not None:
+            rng = numpy_stream(config.seed, "byzantine")
+            self.byzantine = config.byzantine.choose(self.active, self.task, rng)
+        if config.augment:
+            self.draw(int(self.active[0]), 1)  # Each refuses examples that it does not suit.
+        if config.downlink.distortion().masked:
+            self.caveats.append(
+                "The downlink's compressor leaves entries out, and it carries the weights "
+                "themselves, so clients start with those at zero. Prefer quantize or cast."
             )

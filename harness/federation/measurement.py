@@ -1,7 +1,6 @@
 """How good the global model is: on the test set, and on each client's own held-out examples."""
 
 import math
-from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
@@ -30,14 +29,32 @@ def global_scores(federation: Federation, model: nn.Module, server_round: int) -
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
-def personal_scores(answers: Iterable[tuple[int, Answer]]) -> dict[str, Any]:
+def personal_scores(answers: dict[int, Answer]) -> dict[str, Any]:
     """Scores on held-out examples before and after adapting, as means over clients."""
-    scores = []
-    for client, answer in answers:
+    for client, answer in answers.items():
         if answer.error is not None:
             raise RunError(f"Client {client} could not adapt: {answer.error}")
-        scores.append(answer.metrics)
+    scores = [answer.metrics for answer in answers.values()]
     return mean_metrics(scores) | {"personal_clients": len(scores)}
+
+
+def spread_of_scores(
+    federation: Federation, answers: dict[str, dict[int, Answer]]
+) -> dict[str, Any]:
+    """The main metric of each client, None where it has none, and the mean of the worst tenth.
+
+    `answers` are by the prefix that their metrics carry.
+    """
+    main = next(iter(federation.metrics), "loss")
+    is_error = main in ("loss", *federation.task.errors)
+    row: dict[str, Any] = {"client_scores": {}}
+    for prefix, own in answers.items():
+        found = {client: one.metrics.get(prefix + main, math.nan) for client, one in own.items()}
+        found = {client: score for client, score in found.items() if math.isfinite(score)}
+        row["client_scores"][prefix + main] = list(map(found.get, range(len(federation.shards))))
+        worst = sorted(found.values(), reverse=is_error)[: math.ceil(len(found) / 10)]
+        row[f"worst_decile_{prefix}{main}"] = fmean(worst) if worst else None
+    return row
 
 
 def mean_metrics(scores: list[dict[str, float]]) -> dict[str, float | None]:

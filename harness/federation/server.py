@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,10 +11,8 @@ import torch
 
 from meta import Params
 
-from ..aggregation.aggregator import Reply
-from ..channel.messages import Broadcast, MeanStatistics, cast_like, decode, for_the_wire
-from ..core.errors import InputError, RunError
-from ..core.randomness import borrowed_global_generators, derive_seed
+from ..channel.messages import Broadcast, cast_like, for_the_wire
+from ..core.errors import RunError
 from ..core.storage import under_prefix, with_prefix
 from ..models.state import load_tensors_into, named_tensors
 from ..observation import Observation
@@ -22,9 +21,9 @@ from .calls import Answer, Call, Exchange
 from .capture import observe
 from .checkpoint import Checkpoint
 from .federation import Federation
-from .guarantee import accountant_of
-from .measurement import global_scores, mean_metrics, personal_scores
+from .measurement import global_scores, mean_metrics, personal_scores, spread_of_scores
 from .reuse import Attributes
+from .round import Outcome, play_round
 
 
 class Recorder(Protocol):
@@ -36,17 +35,10 @@ class Recorder(Protocol):
         self, server_round: int, client: int, observation: Observation, truth: Params
     ) -> None: ...
 
+    def wants_to_stop(self, row: dict[str, Any]) -> bool:
+        """Asked once the round is committed."""
+
     def record_model(self, state: Params) -> None: ...
-
-
-@dataclass
-class _Tally:
-    """What became of a round's messages."""
-
-    bytes_up: int = 0
-    metrics: list[dict[str, float]] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)
-    states: dict[int, bytes] = field(default_factory=dict)
 
 
 class Server:
@@ -63,96 +55,67 @@ class Server:
         self._tensors = {name: tensors[name] for name in (*roles.trained, *roles.statistics)}
         self._unestimated = {name: tensors[name].clone() for name in federation.local}
         self._state = federation.initial_server_state()
-        self._accountant = accountant_of(federation)
         self._messages_sent = np.zeros(self._config.clients, dtype=np.int64)
         self._said: set[str] = set()
         if checkpoint.header["round"]:
             self._restore()
 
+    @property
+    def rounds_done(self) -> int:
+        return self._state.round
+
     def run(self, exchange: Exchange) -> None:
-        self._warn(self._caveats(self.federation.clients_per_round))
+        self._warn(self._caveats(self.federation.participation.per_round))
         for server_round in range(self._state.round + 1, self._config.rounds + 1):
             self._state = replace(self._state, round=server_round)
-            tally = self._train(exchange)
-            self._recorder.record_round(self._row(exchange, tally))
-            self._commit(tally)
+            outcome = self._train(exchange)
+            row = self._scores(exchange) | self._facts(outcome)
+            self._recorder.record_round(row)
+            self._commit()
+            if self._recorder.wants_to_stop(row):
+                break
         self._recorder.record_model(self._model.state_dict())
 
-    def _train(self, exchange: Exchange) -> _Tally:
-        federation, aggregator, state = self.federation, self.federation.aggregator, self._state
-        statistics = self._statistics(shared_only=True)
-        with borrowed_global_generators(derive_seed(self._config.seed, "configure", state.round)):
-            sent = aggregator.weights_to_send(state, federation.sample(state.round))
-        distinct = {id(w): Broadcast(w, state.extras, statistics) for w in sent.values()}
-        broadcasts = {client: distinct[id(sent[client])] for client in sorted(sent)}
-
-        tally, total, mean = _Tally(), aggregator.start(state), MeanStatistics(statistics)
-        captured = federation.captured(state.round)
-        for client, answer in self._ask(exchange, "train", broadcasts, tally):
-            self._messages_sent[client] += 1
-            tally.bytes_up += sum(map(len, answer.files.values()))
-            try:
-                if answer.error is not None:
-                    raise InputError(answer.error)
-                update, extras, changed = decode(
-                    broadcasts[client], federation.channel, answer.files
-                )
-            except InputError as error:
-                tally.failures[client] = str(error)
-                continue
-            total = aggregator.add(total, Reply(client, answer.examples, update, extras))
-            mean.add(changed, answer.examples)
-            tally.metrics.append(answer.metrics)
-            if answer.state is not None:
-                tally.states[client] = answer.state
-            if client in captured:
-                self._capture(client, answer, broadcasts[client], statistics | changed)
-
-        if not tally.metrics:
-            first = "".join(f" Client {c}: {why}" for c, why in list(tally.failures.items())[:1])
-            raise RunError(f"Round {state.round} had no good reply to aggregate.{first}")
-        with borrowed_global_generators(derive_seed(self._config.seed, "aggregate", state.round)):
-            new = aggregator.finish(total, state)
-        load_tensors_into(self._tensors, new.weights | mean.result())
-        self._adopt(cast_like(new.extras, state.extras), new.memory)
+    def _train(self, exchange: Exchange) -> Outcome:
+        state = self._state
+        outcome = play_round(
+            self.federation,
+            state,
+            self._statistics(shared_only=True),
+            partial(self._ask, exchange, "train"),
+            lambda client, kept: self._checkpoint.stage(client, state.round, kept),
+            self._capture,
+        )
+        self._messages_sent[outcome.senders] += 1
+        load_tensors_into(self._tensors, outcome.state.weights | outcome.statistics)
+        self._adopt(cast_like(outcome.state.extras, state.extras), outcome.state.memory)
         if not all(tensor.isfinite().all() for tensor in self._state.weights.values()):
             raise RunError(f"The global weights are not finite after round {state.round}.")
-        return tally
+        return outcome
 
     def _ask(
-        self, exchange: Exchange, kind: Any, broadcasts: dict[int, Broadcast], tally: _Tally
+        self, exchange: Exchange, kind: Any, broadcasts: dict[int, Broadcast]
     ) -> Iterator[tuple[int, Answer]]:
         calls = (
-            Call(
-                kind,
-                client,
-                self._state.round,
-                broadcast,
-                tally.states.get(client) or self._checkpoint.client_state(client),
-            )
+            Call(kind, client, self._state.round, broadcast, self._checkpoint.client_state(client))
             for client, broadcast in broadcasts.items()
         )
         return zip(broadcasts, exchange(calls), strict=True)
 
-    def _capture(
-        self, client: int, answer: Answer, broadcast: Broadcast, statistics: Params
-    ) -> None:
-        federation, when = self.federation, (self._state.round, client)
-        received = Received(
-            *when,
-            answer.examples,
-            answer.files["update"],
-            statistics,
-            broadcast,
-            federation.channel,
-        )
-        self._recorder.record_capture(*when, *observe(federation, received))
+    def _capture(self, received: Received) -> None:
+        when = received.round, received.client
+        self._recorder.record_capture(*when, *observe(self.federation, received))
 
-    def _row(self, exchange: Exchange, tally: _Tally) -> dict[str, Any]:
+    def _scores(self, exchange: Exchange) -> dict[str, Any]:
+        """Those that are due in this round. The last has them all."""
         federation, config, server_round = self.federation, self._config, self._state.round
 
         def due(every: int | None) -> bool:
             return server_round == config.rounds or bool(every and server_round % every == 0)
+
+        def answers(kind: str, clients: list[int]) -> dict[int, Answer]:
+            broadcast = Broadcast(self._state.weights, self._state.extras, self._statistics())
+            return dict(self._ask(exchange, kind, dict.fromkeys(clients, broadcast)))
 
         row: dict[str, Any] = {"round": server_round, "accuracy": None, "loss": None}
         if federation.metrics != ["accuracy"]:
@@ -162,31 +125,44 @@ class Server:
             load_tensors_into(self._tensors, self._unestimated)
             with self._attributes:
                 row |= global_scores(federation, self._model, server_round)
+        each_client = {}
         if personal:
-            broadcast = Broadcast(self._state.weights, self._state.extras, self._statistics())
-            broadcasts = dict.fromkeys(federation.measured_clients(), broadcast)
-            row |= personal_scores(self._ask(exchange, "personalise", broadcasts, tally))
+            each_client["personal_"] = answers("personalise", federation.measured_clients())
+            row |= personal_scores(each_client["personal_"])
+        if due(None):
+            each_client[""] = answers("score", federation.active.tolist())
+            row |= spread_of_scores(federation, each_client)
         if self._withholds_statistics():
             load_tensors_into(self._tensors, self._unestimated)
-        reported = mean_metrics(tally.metrics)
-        row["train_loss"] = reported.pop("train_loss", None)
-        if reported:
-            row["client_metrics"] = reported
-        if caveats := self._caveats(len(tally.metrics)):
-            row["caveats"] = self._warn(caveats)
-        return row | {
-            "bytes_up": tally.bytes_up,
-            **self._accountant.spent(self._messages_sent),
-            "clients": len(tally.metrics),
-            "failures": {str(client): why for client, why in tally.failures.items()},
+        return row
+
+    def _facts(self, outcome: Outcome) -> dict[str, Any]:
+        federation, server_round = self.federation, self._state.round
+        reported = mean_metrics(outcome.metrics)
+        row: dict[str, Any] = {
+            "train_loss": reported.pop("train_loss", None),
+            "bytes_up": outcome.bytes_up,
+            "bytes_down": outcome.bytes_down,
+            **federation.guarantees.spent(self._messages_sent, server_round),
+            **federation.aggregator.facts(self._state),
+            "clients": len(outcome.metrics),
+            "failures": {str(client): why for client, why in outcome.failures.items()},
         }
+        if self._config.client_dropout:
+            sampled = federation.participation.sampled(server_round)
+            row["dropped"] = len(sampled) - len(federation.participation.present(server_round))
+        occasional = {
+            "skipped": outcome.is_skipped,
+            "client_metrics": reported,
+            "caveats": self._warn(self._caveats(len(outcome.metrics))),
+        }
+        return row | {key: value for key, value in occasional.items() if value}
 
     def _withholds_statistics(self) -> bool:
         """Estimated on a test set that holds clients' data, they would escape the epsilon."""
         federation = self.federation
         is_estimated = not federation.shared.issuperset(federation.roles.statistics)
-        is_covered = self._accountant.guarantee is not None
-        return is_estimated and is_covered and not federation.data.test_is_public
+        return is_estimated and federation.guarantees.hold and not federation.data.test_is_public
 
     def _caveats(self, replies: int) -> list[str]:
         caveats = self.federation.caveats + self.federation.aggregator.caveats(replies)
@@ -213,13 +189,13 @@ class Server:
         weights = for_the_wire({name: self._tensors[name] for name in self._state.weights})
         self._state = replace(self._state, weights=weights, extras=extras, memory=memory)
 
-    def _commit(self, tally: _Tally) -> None:
+    def _commit(self) -> None:
         state = self._state
         remembered, unsaved = self.federation.aggregator.save_memory(state.memory)
         tensors = with_prefix("weights", self._tensors) | with_prefix("strategy", remembered)
         tensors |= with_prefix("extras", state.extras)
         tensors["messages_sent"] = torch.from_numpy(self._messages_sent)
-        self._checkpoint.commit(tensors, {"round": state.round, "unsaved": unsaved}, tally.states)
+        self._checkpoint.commit(tensors, {"round": state.round, "unsaved": unsaved})
 
     def _restore(self) -> None:
         tensors, aggregator = self._checkpoint.tensors, self.federation.aggregator

@@ -21,6 +21,8 @@ _ROW_KEYS = {
     "train_loss",
     "metrics",
     "bytes_up",
+    "bytes_down",
+    "clip",
     "epsilon",
     "delta",
     "clients",

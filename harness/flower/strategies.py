@@ -70,6 +70,8 @@ class FlowerAggregator(Aggregator):
 
     def weights_to_send(self, server: ServerState, clients: Sequence[int]) -> dict[int, Params]:
         memory, arrays = server.memory, to_record(server.weights)
+        if len(clients) < _fewest_nodes(memory.strategy):
+            return {}  # It would wait for ever for the clients that dropped out.
         grid = SimpleNamespace(get_node_ids=lambda: [_FIRST_NODE + client for client in clients])
         with server_identity():
             messages = list(
@@ -135,6 +137,7 @@ class FedAvgM(_Stock):
     """FedAvg with momentum on the server."""
 
     stock = flower.FedAvgM
+    takes_only_the_mean = True
     server_learning_rate: PositiveFloat = 1.0
     server_momentum: Fraction = 0.9
 
@@ -144,6 +147,7 @@ class FedAdagrad(_Stock):
     """Adagrad on the server, at the rate `eta`, with `tau` added to its denominator."""
 
     stock = flower.FedAdagrad
+    takes_only_the_mean = True
     eta: PositiveFloat = 0.01
     tau: PositiveFloat = 1e-3
 
@@ -254,3 +258,8 @@ def _layers(strategy: flower.Strategy) -> list[flower.Strategy]:
     for layer in layers:
         layers += [inner for inner in vars(layer).values() if isinstance(inner, flower.Strategy)]
     return layers
+
+
+def _fewest_nodes(strategy: flower.Strategy) -> int:
+    keys = "min_train_nodes", "min_available_nodes"
+    return max(getattr(layer, key, 1) for layer in _layers(strategy) for key in keys)

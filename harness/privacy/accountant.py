@@ -1,8 +1,6 @@
-"""Cumulative epsilon from Opacus's Rényi accountant, only where its guarantee holds."""
+"""The local guarantee that a client's stages add up to, and only where it holds."""
 
-import functools
 import itertools
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from .distortion import Stage
+from .epsilon import epsilon, renyi_epsilon
 from .events import Clipping, GaussianNoising, PrivacyEvent, SampledGaussianSteps
-
-_ORDERS = (1.01, 1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, *range(3, 33), 48, 64, 128, 256, 512)
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +28,21 @@ class Guarantee:
     noise_multiplier: float
     rates: np.ndarray
     steps: np.ndarray
+
+    def epsilon(self, messages_sent: np.ndarray, delta: float) -> float:
+        """That of the most exposed client."""
+        steps, most, exposed = self.steps * messages_sent, 0, []
+        # A client with both a lower rate and fewer steps than another has spent less.
+        for client in np.lexsort((-steps, -self.rates)):
+            if steps[client] > most:
+                most = int(steps[client])
+                exposed.append((float(self.rates[client]), self.noise_multiplier, most, delta))
+        worst = 0.0
+        # The Rényi bound is quick, and rules most of the others out.
+        for mechanism in sorted(exposed, key=lambda one: -renyi_epsilon(*one)):
+            if renyi_epsilon(*mechanism) > worst:
+                worst = max(worst, epsilon(*mechanism))
+        return worst
 
 
 class Accountant:
@@ -86,14 +98,9 @@ class Accountant:
         """The privacy entries of a round's row, from how many messages each client has sent."""
         if (guarantee := self.guarantee) is None:
             return {"epsilon": None} | ({"no_epsilon": self._why_not} if self._why_not else {})
-        steps = guarantee.steps * messages_sent
-        epsilons = (
-            epsilon(rate, guarantee.noise_multiplier, int(most), self._delta)
-            for rate in np.unique(guarantee.rates[steps > 0]).tolist()
-            for most in [steps[guarantee.rates == rate].max()]
-        )
         return {
-            "epsilon": max(epsilons, default=0.0),
+            "epsilon": guarantee.epsilon(messages_sent, self._delta),
+            "noise_multiplier": guarantee.noise_multiplier,
             "delta": self._delta,
             "privacy_unit": guarantee.unit,
             "privacy_relation": guarantee.relation,
@@ -106,21 +113,3 @@ def _client_multiplier(events: Sequence[PrivacyEvent | None]) -> float | None:
             # Other data can move a clipped update from one end of the ball to the other.
             return second.std / (2 * first.norm)
     return None
-
-
-def epsilon(rate: float, multiplier: float, steps: int, delta: float) -> float:
-    from opacus.accountants.analysis import rdp  # Slow to import, and few runs need it.
-
-    spent = steps * _divergences(rate, multiplier)
-    with warnings.catch_warnings():
-        # It warns when the best order is the first or the last. The bound holds all the same.
-        warnings.simplefilter("ignore")
-        found, _ = rdp.get_privacy_spent(orders=list(_ORDERS), rdp=spent, delta=delta)
-    return max(float(found), 0.0)
-
-
-@functools.lru_cache(maxsize=4096)
-def _divergences(rate: float, multiplier: float) -> np.ndarray:
-    from opacus.accountants.analysis import rdp
-
-    return rdp.compute_rdp(q=rate, noise_multiplier=multiplier, steps=1, orders=list(_ORDERS))

@@ -22,6 +22,7 @@ class Regression(Task):
             not given from its public test set. Elsewhere they are 0 and 1.
     """
 
+    errors = ("rmse", "mae")
     separable = True
 
     mean: tuple[float, ...] | None = None

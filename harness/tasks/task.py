@@ -32,6 +32,8 @@ class Task(Component):
 
     has_classes: ClassVar[bool] = False
     """Whether a target is one class number. Otherwise it is a real number, or a row of them."""
+    errors: ClassVar[tuple[str, ...]] = ()
+    """The metrics that are better when lower."""
     separable: ClassVar[bool] = False
     """Whether the loss is the mean of each example's own, so that batches can be padded and masked.
     A subclass with another loss does not inherit it."""

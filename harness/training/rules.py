@@ -3,10 +3,10 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_serializer, model_validator
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -112,6 +112,19 @@ class DPSGD(Rule):
 
     clip: PositiveFloat = 1.0
     noise_multiplier: NonNegativeFloat = 1.0
+    epsilon: PositiveFloat | None = None
+    """In place of `noise_multiplier`: what a whole federation may spend. It works the noise out."""
+
+    @model_validator(mode="after")
+    def _one_of_the_two(self) -> Self:
+        if self.epsilon is not None and "noise_multiplier" in self.model_fields_set:
+            raise ValueError("give either epsilon or noise_multiplier.")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _without_the_other(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        unused = "epsilon" if self.epsilon is None else "noise_multiplier"
+        return {key: value for key, value in dump(self).items() if key != unused}
 
     def sample(
         self, examples: Examples, schedule: list[slice], generator: torch.Generator | None
@@ -127,6 +140,8 @@ class DPSGD(Rule):
     def bind(
         self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
     ) -> StepGradient:
+        if self.epsilon is not None and generator is not None:
+            raise InputError("A target epsilon needs a federation. Give dp-sgd a noise_multiplier.")
         if any(isinstance(m, _BatchNorm) and m.training for m in loss.monkey.modules()):
             raise InputError(
                 "dp-sgd needs a gradient for each example, and BatchNorm in train mode mixes "

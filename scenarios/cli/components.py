@@ -21,9 +21,12 @@ def components(
     from harness.core.plugins import load_files
     from harness.core.settings import plain_name
     from harness.data.partitions import PARTITIONS
+    from harness.federation.byzantine import BYZANTINE
     from harness.federation.strategies import STRATEGIES
+    from harness.modalities.augmentation import AUGMENTATIONS
     from harness.training.optimizers import OPTIMIZERS
     from harness.training.rules import RULES
+    from harness.training.schedules import RATE_SCHEDULES
 
     from ..fewshot.algorithms import ALGORITHMS
     from ..fewshot.config import NETWORKS, TASK_SOURCES
@@ -40,6 +43,9 @@ def components(
         "defences": harness.DEFENCES,
         "strategies": STRATEGIES,
         "aggregators": harness.AGGREGATORS,
+        "augmentations": AUGMENTATIONS,
+        "rate-schedules": RATE_SCHEDULES,
+        "byzantine": BYZANTINE,
         "engines": harness.COHORTS,
         "attacks": ATTACKS,
         "audits": AUDITS,

@@ -45,6 +45,9 @@ def federate(
     out: options.Out = None,
     resume: options.Resume = False,
     overwrite: options.Overwrite = False,
+    tensorboard: Annotated[
+        bool, Option("--tensorboard", help="Also log each round to the run's tensorboard/.")
+    ] = False,
 ) -> None:
     """Train a federation, and save the messages that you choose."""
     flags: dict[str, Any] = {
@@ -86,6 +89,7 @@ def federate(
         resume=resume,
         overwrite=overwrite,
         progress=True,
+        tensorboard=tensorboard,
     )
     print_table(federation_table(run.rounds()))
     print_report_path(scenarios.write_report(run))

@@ -1,8 +1,9 @@
 """Run a federation into a run folder."""
 
+import copy
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ from .folder import RunFolder, check_destination, writing_run
 from .progress import Advance, progress_bar
 from .provenance import provenance
 from .rounds import RoundLog, check_recorded, check_vouched_for
+from .tensorboard import import_tensorboard, tensorboard_log
+
+Callback = Callable[[dict[str, Any]], Any]
 
 
 def federate(
@@ -37,6 +41,8 @@ def federate(
     resume: bool = False,
     overwrite: bool = False,
     progress: bool = False,
+    callback: Callback | None = None,
+    tensorboard: bool = False,
 ) -> RunFolder:
     """Train a federation, and keep its rounds, final model and captured messages in `out`.
 
@@ -47,17 +53,33 @@ def federate(
             `rounds` may grow, and the engine may change.
         overwrite: Replace it.
         progress: Show a progress bar.
+        callback: Called with each round's line, once that round is stored. If it returns True, the
+            run ends there with its model saved, and can still be resumed.
+        tensorboard: Also log each round to `out/tensorboard`.
     """
-    with serving(
-        config, Path(out), resume=resume, overwrite=overwrite, progress=progress
-    ) as server:
+    if callback is not None and not callable(callback):
+        raise SettingError("callback", f"must be a function of a round's line, not {callback!r}.")
+    if tensorboard:
+        import_tensorboard()
+    callbacks = [callback] if callback else []
+    options = {"resume": resume, "overwrite": overwrite, "progress": progress}
+    with serving(config, Path(out), callbacks, **options) as server, ExitStack() as stack:
+        if tensorboard:
+            log = tensorboard_log(Path(out), server.rounds_done + 1)
+            callbacks.insert(0, stack.enter_context(log))
         simulate(server)
     return RunFolder(out)
 
 
 @contextmanager
 def serving(
-    config: FederationConfig, out: Path, *, resume: bool, overwrite: bool, progress: bool = False
+    config: FederationConfig,
+    out: Path,
+    callbacks: Sequence[Callback] = (),
+    *,
+    resume: bool,
+    overwrite: bool,
+    progress: bool = False,
 ) -> Iterator[Server]:
     """A server that writes to `out`, for any engine to run. All checks come before any write."""
     check_destination(out, resume=resume, overwrite=overwrite)
@@ -69,6 +91,8 @@ def serving(
     )
     if federation.task != config.task:
         facts["task"] = TASKS.describe(federation.task)
+    if federation.byzantine:
+        facts["byzantine_clients"] = sorted(federation.byzantine)
     # Opened once and under the lock, since opening reads every file.
     checkpoint = functools.cache(lambda: Checkpoint(out / "checkpoint"))
     with (
@@ -80,16 +104,25 @@ def serving(
             resume=resume,
             overwrite=overwrite,
             may_change=("rounds", "engine", "ray_address", "data"),
-            check_resumed=lambda run: _check_can_continue(run, checkpoint(), config.rounds),
+            check_resumed=lambda run: _check_can_continue(run, checkpoint(), config),
         ) as run,
         progress_bar("Training", progress) as advance,
     ):
         _save_partition(run, federation)
         checkpoint().remove_leftovers()
-        yield Server(federation, checkpoint(), _Recorder(run, federation, checkpoint(), advance))
+        yield Server(
+            federation, checkpoint(), _Recorder(run, federation, checkpoint(), advance, callbacks)
+        )
 
 
-def _check_can_continue(run: RunFolder, checkpoint: Checkpoint, rounds: int) -> None:
+def _check_can_continue(run: RunFolder, checkpoint: Checkpoint, config: FederationConfig) -> None:
+    rounds = config.rounds
+    if config.uses_rounds and rounds != run.settings["rounds"]:
+        raise SettingError(
+            "rounds",
+            f"this run's noise or rate schedule was set for {run.settings['rounds']} rounds, so "
+            "that number cannot change.",
+        )
     reached, rows = checkpoint.header["round"], run.rounds()
     if not reached and (len(rows) > 1 or (run.path / "model.safetensors").exists()):
         raise damaged(checkpoint.server_file, "it is missing", START_AGAIN)
@@ -119,11 +152,17 @@ def _save_partition(run: RunFolder, federation: Federation) -> None:
 
 class _Recorder:
     def __init__(
-        self, run: RunFolder, federation: Federation, checkpoint: Checkpoint, advance: Advance
+        self,
+        run: RunFolder,
+        federation: Federation,
+        checkpoint: Checkpoint,
+        advance: Advance,
+        callbacks: Sequence[Callback],
     ) -> None:
         self._run = run
         self._federation = federation
         self._advance = advance
+        self._callbacks = callbacks
         self._checkpoint = checkpoint
         self._log = RoundLog(run.path, run.rounds()[: checkpoint.header["round"]])
         self._status = ""
@@ -145,6 +184,10 @@ class _Recorder:
         name = f"round-{server_round:04}-client-{client:04}"
         about = {"class_names": list(data.class_names), "credit": data.credit}
         save_capture(self._run, name, observation, truth, **about)
+
+    def wants_to_stop(self, row: dict[str, Any]) -> bool:
+        # Compared, so that NumPy's and torch's booleans count, and other results do not.
+        return True in [callback(copy.deepcopy(row)) for callback in self._callbacks]
 
     def record_model(self, state: Params) -> None:
         write_atomically(self._run.path / "model.safetensors", tensor_bytes(state))

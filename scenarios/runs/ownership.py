@@ -15,11 +15,19 @@ _OF_ANY_RUN = (
     *("attacks/*/result.json", "attacks/*/reconstruction.safetensors", "attacks/*/comparison.png"),
 )
 _OF_KIND = {
-    "federation": ("model.safetensors",),
+    "federation": ("model.safetensors", "tensorboard/events.out.tfevents.*"),
     "maml": ("model.safetensors", "results.json"),
     "study": ("results.json",),
 }
-_FOLDERS = ("checkpoint/clients", "checkpoint", "observations", "truth", "attacks/*", "attacks")
+_FOLDERS = (
+    "checkpoint/clients",
+    "checkpoint",
+    "observations",
+    "truth",
+    "attacks/*",
+    "attacks",
+    "tensorboard",
+)
 
 
 def remove_run(path: Path, kinds: Collection[str]) -> None:

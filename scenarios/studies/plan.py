@@ -122,7 +122,7 @@ def _check_registered(config: FederationConfig) -> None:
 
 def _try_out(method: Attack, federation: Federation) -> None:
     """Start the attack on one undefended message, since only it knows what it applies to."""
-    examples = federation.draw(federation.sample(1)[0], 1)
+    examples = federation.draw(int(federation.active[0]), 1)
     before, after = federation.new_model(), federation.new_model()
     training, loss_fn = federation.training, federation.task.loss_fn
     with torch_threads(federation.config.threads):

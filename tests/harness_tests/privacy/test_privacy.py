@@ -7,7 +7,7 @@ from federations import WITH_BATCH_NORM, tiny, trained, weights_of
 from flwr.app import Message, RecordDict
 from flwr.serverapp.strategy import DifferentialPrivacyClientSideFixedClipping, FedAvg
 from opacus import GradSampleModule
-from opacus.accountants import RDPAccountant
+from opacus.accountants import PRVAccountant
 from opacus.optimizers import DPOptimizer
 from safetensors.torch import load_file
 from torch import nn
@@ -40,7 +40,7 @@ class Centring(nn.Linear):
 
 
 def opacus_epsilon(multiplier, rate, steps):
-    accountant = RDPAccountant()
+    accountant = PRVAccountant()
     accountant.history = [(multiplier, rate, steps)]
     return accountant.get_epsilon(1e-5)
 
