@@ -1,105 +1,105 @@
 """The client's end of a channel, in a Flower app of the user's own."""
 
-import json
-from collections.abc import Collection
+import logging
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from flwr.clientapp.typing import ClientAppCallable, Mod
+from torch import nn
+
+from meta import Params
 
 from ..channel.channel import Channel
 from ..channel.defences import DEFENCES, TRAINING_STAGES
-from ..channel.messages import Broadcast, encode
+from ..channel.messages import encode, joined
 from ..channel.payload import from_bytes, to_bytes
 from ..core.errors import InputError
 from ..core.randomness import derive_seed, secret_seed
-from ..models.state import check_real
-from .records import bytes_record, only_arrays, record_bytes, to_tensors
+from ..models.state import check_real, same_values
+from .envelope import Extra, Sender, defences_text, sealed
+from .internals import has_failed_status
+from .layout import Layout, Sent
+from .records import bytes_record, record_bytes, to_tensors
 
-SENDER = "metamonkey.sender"
+SET_UP_WRONGLY = "channel_mod cannot read this app's messages."
 _RESIDUAL = "metamonkey.residual"
 _ROUND = "server-round"
+_log = logging.getLogger("flwr")
 
 
 def channel_mod(
-    channel: Channel, *, seed: int | None = None, buffers: Collection[str] | None = None
+    channel: Channel,
+    *,
+    seed: int | None = None,
+    buffers: Collection[str] | None = None,
+    model: nn.Module | None = None,
+    arrayrecord_key: str = "arrays",
 ) -> Mod:
-    """A mod for any Flower ClientApp: its training replies travel through `channel`.
+    """A mod for any ClientApp, of either API: the arrays of its training replies take `channel`.
 
-    The ServerApp wraps its strategy in `ChannelStrategy`, with the same channel.
+    The ServerApp wraps its strategy in `ChannelStrategy`, with the same `channel`, `buffers`,
+    `model` and `arrayrecord_key`, which are described there.
 
     Args:
         channel: The defences and the compressor.
         seed: Makes noise repeatable, for simulations. Whoever knows or guesses it can remove the
             noise. By default each message draws 256 bits from the operating system.
-        buffers: The same names as `ChannelStrategy` has.
+        buffers: Names of tensors that are not trained.
+        model: One of the structure that the clients train.
+        arrayrecord_key: Which of several records holds the weights.
     """
-    for defence in channel.defences:
-        if defence.overrides(*TRAINING_STAGES):
-            raise InputError(
-                f"The defence {DEFENCES.name_of(defence)!r} acts inside training steps, which "
-                "a mod does not see. Leave it out of the mod's channel, and train with "
-                "LocalTraining.run(..., defences=[...])."
-            )
+    if inner := [defence for defence in channel.defences if defence.overrides(*TRAINING_STAGES)]:
+        raise InputError(
+            f"The defence {DEFENCES.name_of(inner[0])!r} acts inside training steps, which "
+            "a mod does not see. Leave it out of the mod's channel, and train with "
+            "LocalTraining.run(..., defences=[...])."
+        )
+    layout = Layout(model, buffers, arrayrecord_key)
 
     def mod(message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        if message.metadata.message_type.partition(".")[0] != "train":
-            return call_next(message, context)
-        broadcast = read_broadcast(only_arrays(message.content)[1], buffers)
-        reply = call_next(message, context)
-        if reply.has_error():
+        kind = message.metadata.message_type
+        if kind.partition(".")[0] != "train":
+            reply = call_next(message, context)
+            if channel.defences and reply.has_content() and reply.content.array_records:
+                _log.warning("The arrays of a %r reply go around the channel's defences.", kind)
             return reply
+        with _as_fault_of_set_up():
+            sent = layout.read(message.content.array_records[layout.weights_key(message.content)])
         noise_seed = secret_seed()
         if seed is not None:
             # Seeded by the weights as well, so that no two rounds share their noise.
             indices = _server_round(message), partition_id(context)
-            noise_seed = derive_seed(seed, f"channel {broadcast.origin}", *indices)
-        key, record = only_arrays(reply.content)
-        final = to_tensors(record)
-        if missing := broadcast.weights.keys() - final.keys():
-            raise InputError(f"The reply lacks {min(missing)!r}, which the server sent.")
-        update = {name: start - final[name] for name, start in broadcast.weights.items()}
-        kept = context.state.array_records.get(_RESIDUAL)
-        residual = from_bytes(record_bytes(kept)["residual"])[0] if kept else None
+            noise_seed = derive_seed(seed, f"channel {sent.broadcast.origin}", *indices)
+        reply = call_next(message, context)
+        if reply.has_error():
+            return reply
+        content = reply.content
+        if has_failed_status(content):
+            content.update(dict.fromkeys(content.array_records, ArrayRecord()))
+            return reply
+        with _as_fault_of_set_up():
+            key = layout.weights_key(content)
+            final, extras = _take_arrays(content, key, sent, layout.frozen)
+        update = {name: start - final[name] for name, start in sent.broadcast.weights.items()}
+        update = joined(update, {extra.name: t.to(extra.carrier) for extra, t in extras.items()})
+        residual = _residual(context, update)
         files, residual = encode(
-            broadcast, channel, update, final, seed=noise_seed, residual=residual
+            sent.broadcast, channel, update, final, seed=noise_seed, residual=residual
         )
         if residual:
             context.state[_RESIDUAL] = bytes_record({"residual": to_bytes(residual)})
-        reply.content[key] = bytes_record(files)
-        # Node ids change from run to run, so a reply says which client it is from.
-        reply.content[SENDER] = ConfigRecord(
-            {"partition-id": partition_id(context), "defences": defences_text(channel)}
+        sender = Sender(
+            client=partition_id(context),
+            defences=defences_text(channel),
+            error_feedback=channel.error_feedback,
+            extras=tuple(extras),
         )
+        content[key] = sealed(sender, files)
         return reply
 
     return mod
-
-
-def read_broadcast(record: ArrayRecord, buffers: Collection[str] | None) -> Broadcast:
-    """Tell the weights from the tensors that go around the channel, with no model at hand.
-
-    A tensor that holds an infinity, such as an attention mask, cannot be a trained one. Without
-    `buffers`, nor is an integer tensor or one with a name of BatchNorm's statistics.
-    """
-    tensors = to_tensors(record)
-    untrained = {name for name, tensor in tensors.items() if tensor.isinf().any()}
-    if buffers is None:
-        buffers = {
-            name
-            for name, tensor in tensors.items()
-            if name.endswith(("running_mean", "running_var"))
-            or not (tensor.is_floating_point() or tensor.is_complex())
-        }
-    untrained.update(buffers)
-    weights = {name: t for name, t in tensors.items() if name not in untrained}
-    check_real(weights)
-    return Broadcast(weights, statistics={n: t for n, t in tensors.items() if n in untrained})
-
-
-def defences_text(channel: Channel) -> str:
-    """Those that act on the update."""
-    stages = [defence for defence in channel.defences if defence.overrides("apply")]
-    return json.dumps(list(map(DEFENCES.describe, stages)))
 
 
 def partition_id(context: Context) -> int:
@@ -115,7 +115,55 @@ def set_server_round(content: RecordDict, number: int) -> None:
 
 
 def _server_round(message: Message) -> int:
-    for record in message.content.values():
-        if isinstance(record, ConfigRecord) and isinstance(number := record.get(_ROUND), int):
+    for record in message.content.config_records.values():
+        if isinstance(number := record.get(_ROUND), int):
             return number
-    return 0
+    group = message.metadata.group_id  # Where the legacy server says it.
+    return int(group) if group.isdecimal() else 0
+
+
+@contextmanager
+def _as_fault_of_set_up() -> Iterator[None]:
+    """Only an error's text reaches the server, which must tell these from a client's bad luck."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{SET_UP_WRONGLY} {error}") from None
+
+
+def _take_arrays(
+    content: RecordDict, weights_key: str, sent: Sent, frozen: set[str]
+) -> tuple[Params, dict[Extra, torch.Tensor]]:
+    """Remove every array from a reply: the final values of those that were sent, and the others."""
+    start = sent.broadcast.weights | sent.broadcast.statistics
+    final, extras = {}, {}
+    for record, arrays in list(content.array_records.items()):
+        for key, tensor in to_tensors(arrays).items():
+            if record == weights_key and key in sent.names:
+                final[sent.names[key]] = tensor
+            else:
+                check_real({key: tensor})
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                extras[Extra(record, key, tuple(tensor.shape), dtype)] = tensor  # type: ignore[arg-type]
+        if record == weights_key or arrays:
+            del content[record]
+    if missing := sent.broadcast.weights.keys() - final.keys():
+        raise InputError(f"The reply lacks {min(missing)!r}, which the server sent.")
+    if others := [name for name, tensor in final.items() if tensor.shape != start[name].shape]:
+        raise InputError(f"The reply's {others[0]!r} has another shape than the server's.")
+    if moved := [
+        n for n in final if n in frozen and not same_values(start[n], final[n].to(start[n]))
+    ]:
+        raise InputError(f"The client changed {moved[0]!r}, which is frozen in model=.")
+    return final, extras
+
+
+def _residual(context: Context, update: Params) -> Params | None:
+    """Zero for an array that the last reply lacked."""
+    if not (record := context.state.array_records.get(_RESIDUAL)):
+        return None
+    kept = from_bytes(record_bytes(record)["residual"])[0]
+    return {
+        name: kept[name] if name in kept and kept[name].shape == t.shape else torch.zeros_like(t)
+        for name, t in update.items()
+    }

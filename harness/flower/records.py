@@ -21,7 +21,10 @@ def to_record(tensors: Mapping[str, Tensor]) -> ArrayRecord:
 
 
 def to_tensors(record: ArrayRecord) -> Params:
-    return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+    try:
+        return {name: torch.from_numpy(array.numpy()) for name, array in record.items()}
+    except (TypeError, EOFError) as error:
+        raise InputError(f"The channel takes NumPy arrays of numbers alone: {error}") from None
 
 
 def final_weights(start: Params, update: Params) -> ArrayRecord:
@@ -45,6 +48,24 @@ def bytes_record(files: Mapping[str, bytes]) -> ArrayRecord:
 
 def record_bytes(record: ArrayRecord) -> dict[str, bytes]:
     return {name: array.data for name, array in record.items() if array.stype == _BYTES}
+
+
+def size_of(content: RecordDict) -> int:
+    """The bytes of every record's keys and values. Flower's own count fails on an empty text."""
+    return sum(_size(item) for record in content.values() for item in record.items())
+
+
+def _size(value: object) -> int:
+    match value:
+        case Array():
+            return len(value.data)
+        case str():
+            return len(value.encode())
+        case bytes():
+            return len(value)
+        case list() | tuple():
+            return sum(map(_size, value))
+    return 1 if isinstance(value, bool) else 8
 
 
 def only_arrays(content: RecordDict) -> tuple[str, ArrayRecord]:

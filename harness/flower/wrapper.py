@@ -1,122 +1,111 @@
-"""The server's end of a channel, in a Flower app of the user's own."""
+"""`ChannelStrategy`, and its form for Flower's Message API."""
 
-import logging
-import math
-from collections.abc import Callable, Collection, Iterable
+import functools
+from collections.abc import Iterable
+from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from meta import Params
 
-from ..channel.channel import Channel
-from ..channel.messages import Broadcast, MeanStatistics, cast_like, decode
-from ..channel.payload import PayloadError
-from ..core.errors import InputError
+from ..channel.messages import MeanStatistics, cast_like
 from ..observation.received import Received
 from .internals import as_failure
-from .mod import SENDER, defences_text, read_broadcast, set_server_round
-from .records import final_weights, only_arrays, record_bytes, to_record, to_tensors
+from .layout import Sent
+from .legacy import LegacyChannelStrategy
+from .mod import set_server_round
+from .records import to_record, to_tensors
+from .server_end import ServerEnd
 from .strategies import strategy_caveats
 
-_log = logging.getLogger("flwr")
 
-
-class ChannelStrategy(Strategy):
+class ChannelStrategy(ServerEnd, Strategy):
     """Wraps a Flower strategy, so that it sees plain weights while compressed updates travel.
 
     Replies reach it in the order of their `partition-id`, in float64. One that is damaged, not
     finite or made from other weights reaches it as a failure, with the reason. If the channel has
     refused every reply so far, the two sides are not set up alike, and an `InputError` says how.
 
-    BatchNorm statistics go around the strategy, as a mean weighted by `num-examples`, since a
-    server optimizer could drive a variance below zero. Those that did not change do not travel.
+    In the Message API, BatchNorm statistics go around the strategy, as a mean weighted by
+    `num-examples`, since a server optimizer could drive a variance below zero.
 
     Args:
-        strategy: Any strategy of Flower's Message API.
-        channel: The one that the clients' `channel_mod` has.
+        strategy: Any of the Message API, or a legacy one. The wrapper is of the same kind.
+        channel: The one that the clients' `channel_mod` has. So are the last three.
         capture: Called with each message that is accepted.
-        buffers: The names of the tensors that are not trained. By default BatchNorm's statistics
-            and all integer tensors. One that holds an infinity always counts among them.
+        buffers: Names of tensors that are not trained. With neither this nor `model`, those are
+            BatchNorm's statistics, all integer tensors, and any that holds an infinity.
+        model: One of the structure that the clients train. It names a list of arrays, and tells
+            which tensors are trained, frozen, buffers or tied. Its values are not read.
+        arrayrecord_key: Which of several records holds the weights.
 
     Attributes:
-        bytes_up: The measured size of the last round's messages.
+        bytes_up: The measured size of the last round's replies, with all their records.
+        bytes_down: That of the messages that they answered.
         rejected: Why each of the last round's failed replies was left out, by node id.
     """
 
-    def __init__(
-        self,
-        strategy: Strategy,
-        channel: Channel,
-        *,
-        capture: Callable[[Received], None] | None = None,
-        buffers: Collection[str] | None = None,
-    ) -> None:
-        self.strategy = strategy
-        self.bytes_up = 0
-        self.rejected: dict[int, str] = {}
-        self._channel = channel
-        self._capture = capture
-        self._buffers = buffers
-        self._has_accepted = False
+    strategy: Strategy
+
+    @functools.wraps(ServerEnd.__init__, assigned=())
+    def __new__(cls, strategy: Any = None, *arguments: Any, **named: Any) -> Any:
+        if isinstance(strategy, LegacyStrategy):
+            return LegacyChannelStrategy(strategy, *arguments, **named)
+        return super().__new__(cls)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        self._global, self._names = read_broadcast(arrays, self._buffers), list(arrays)
-        weights = ArrayRecord({name: arrays[name] for name in self._global.weights})
-        messages = list(self.strategy.configure_train(server_round, weights, config, grid))
-        # The strategy may have altered the weights, and for each node in another way.
-        broadcasts: dict[int, Broadcast] = {}
+        self._global = self._layout.read(arrays)
+        shown = self._shown(arrays, self._global)
+        hidden = arrays.keys() - shown.keys()
+        messages = list(self.strategy.configure_train(server_round, shown, config, grid))
         for content in {id(message.content): message.content for message in messages}.values():
             set_server_round(content, server_round)
-            key, record = only_arrays(content)
-            whole = {n: a for n, a in arrays.items() if n in record or n not in weights}
-            content[key] = record = ArrayRecord(whole | dict(record))
-            is_unaltered = record == arrays
-            broadcasts[id(content)] = (
-                self._global if is_unaltered else read_broadcast(record, self._buffers)
-            )
-        self._sent = {m.metadata.dst_node_id: broadcasts[id(m.content)] for m in messages}
+            key = self._layout.weights_key(content)
+            record, names = content.array_records[key], self._global.names
+            # A tied weight follows the one that the strategy saw.
+            own = {names[at]: array for at, array in record.items() if at in names}
+            whole = {
+                at: own.get(names.get(at, ""), array)
+                for at, array in arrays.items()
+                if at in record or at in hidden
+            }
+            content[key] = ArrayRecord(whole | dict(record))
+        self._note_sent({message.metadata.dst_node_id: message.content for message in messages})
         return messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self.bytes_up, self.rejected = 0, {}
-        accepted, failures, refusals = [], [], []
-        for reply in replies:
-            try:
-                if reply.has_error():
-                    failures.append(reply)
-                else:
-                    accepted.append((self._open(server_round, reply), reply))
-            except InputError as error:
-                failures.append(as_failure(reply, str(error)))
-                refusals.append(error)
-        self.rejected = {reply.metadata.src_node_id: str(reply.error.reason) for reply in failures}
-        self._has_accepted |= bool(accepted)
-        if refusals and not self._has_accepted:
-            raise InputError(f"No reply of round {server_round} could be used. {refusals[0]}")
-
-        accepted.sort(key=lambda pair: pair[0].client)
-        statistics = MeanStatistics(self._global.statistics)
-        caveats = strategy_caveats(self.strategy, len(accepted))
-        for received, _ in accepted:
-            statistics.add(_changed(received), received.examples)
-            caveats += received.caveats
-            if self._capture:
-                self._capture(received)
-        for caveat in dict.fromkeys(caveats):
-            _log.warning(caveat)
-        ordered = [reply for _, reply in accepted] + failures
+        by_node = {reply.metadata.src_node_id: reply for reply in replies}
+        contents = {node: r.content for node, r in by_node.items() if not r.has_error()}
+        reasons = {node: str(r.error.reason) for node, r in by_node.items() if r.has_error()}
+        accepted = self._open_all(server_round, contents, reasons)
+        self._warn(*strategy_caveats(self.strategy, len(accepted)))
+        statistics = MeanStatistics(self._global.broadcast.statistics)
+        for node, received in accepted.items():
+            statistics.add(self._changed(received), received.examples)
+        failures = [
+            by_node[node] if node in reasons else as_failure(by_node[node], reason)
+            for node, reason in self.rejected.items()
+        ]
+        ordered = [by_node[node] for node in accepted] + failures
         arrays, metrics = self.strategy.aggregate_train(server_round, ordered)
         if arrays is None:
             return None, metrics
-        weights = self._global.weights
-        state = weights | cast_like(to_tensors(arrays), weights) | statistics.result()
-        return to_record({name: state[name] for name in self._names}), metrics
+        names, weights, result = (
+            self._global.names,
+            self._global.broadcast.weights,
+            to_tensors(arrays),
+        )
+        trained = {names[key]: result[key] for key in self._global.trained_keys if key in result}
+        state = weights | cast_like(trained, weights) | statistics.result()
+        extras = {key: tensor for key, tensor in result.items() if key not in names}
+        return to_record({key: state[name] for key, name in names.items()} | extras), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -131,45 +120,17 @@ class ChannelStrategy(Strategy):
     def summary(self) -> None:
         self.strategy.summary()
 
-    def _open(self, server_round: int, reply: Message) -> Received:
-        """Check a reply, and replace its bytes by the weights that they stand for."""
-        key, record = only_arrays(reply.content)
-        files = record_bytes(record)
-        self.bytes_up += sum(len(array.data) for array in record.values())
-        sender = reply.content.pop(SENDER, None)
-        if "update" not in files or not isinstance(sender, ConfigRecord):
-            raise PayloadError("The reply holds no payload. Does the ClientApp have channel_mod?")
-        broadcast = self._sent.get(reply.metadata.src_node_id, self._global)
-        update, _, changed = decode(broadcast, self._channel, files)
-        examples = _examples(reply)
-        reply.content[key] = final_weights(broadcast.weights, update)
-        expected, caveats = defences_text(self._channel), []
-        if (applied := sender.get("defences", expected)) != expected:
-            caveats.append(
-                f"The client applied the defences {applied!s}, and the server has {expected}."
+    def _changed(self, received: Received) -> Params:
+        sent, known = received.broadcast.statistics, self._global.broadcast.statistics
+        changed = {n: t for n, t in received.statistics.items() if t is not sent[n] and n in known}
+        if changed and any(hasattr(layer, "noise_multiplier") for layer in self._layers()):
+            self._warn(
+                f"Statistics such as {min(changed)!r} go around the strategy, so its noise and its "
+                "epsilon do not cover them. Use GroupNorm, or leave them out of the arrays."
             )
-        return Received(
-            server_round,
-            int(sender["partition-id"]),  # type: ignore[arg-type]
-            examples,
-            files["update"],
-            broadcast.statistics | changed,
-            broadcast,
-            self._channel,
-            tuple(caveats),
-        )
+        return changed
 
-
-def _changed(received: Received) -> Params:
-    sent = received.broadcast.statistics
-    return {name: t for name, t in received.statistics.items() if t is not sent[name]}
-
-
-def _examples(reply: Message) -> float:
-    for record in reply.content.values():
-        if isinstance(record, MetricRecord) and "num-examples" in record:
-            count = record["num-examples"]
-            if isinstance(count, list) or not 0 < count < math.inf:
-                raise PayloadError(f"The reply's num-examples is {count}.")
-            return count
-    return 1
+    def _shown(self, record: ArrayRecord, sent: Sent) -> ArrayRecord:
+        """Each trained weight once, and any extras."""
+        hidden = sent.names.keys() - set(sent.trained_keys)
+        return ArrayRecord({key: array for key, array in record.items() if key not in hidden})

@@ -47,9 +47,8 @@ class Received:
         trained = trainable_parameters(model) or dict(model.named_parameters())
         if others := [name for name in self.broadcast.weights if name not in trained]:
             raise InputError(
-                f"The update covers {others[0]!r}, which this model does not train. Name its "
-                "buffers and frozen weights as buffers=, in both channel_mod and ChannelStrategy, "
-                "and send a tied weight under its first name alone."
+                f"The update covers {others[0]!r}, which this model does not train. Pass model=, or "
+                "name what is not trained as buffers=, to both channel_mod and ChannelStrategy."
             )
         model = copy_model(model)
         own: Params = dict(model.named_parameters(remove_duplicate=False))
@@ -64,6 +63,12 @@ class Received:
             caveats.append(
                 "The message may include a residual from earlier rounds, which is private."
             )
+        if self.broadcast.extras and known.get("algorithm") is None:
+            caveats.append(
+                f"The message also holds extras, such as {min(self.broadcast.extras)!r}, which "
+                "may give the data away. An attack replays them only if it is told the algorithm."
+            )
+        known.setdefault("broadcast_extras", self.broadcast.extras)
         if "count" not in inputs.model_fields_set and self.examples == int(self.examples):
             inputs = inputs.with_count(int(self.examples))
         if self.examples != 1 and inputs.known_count not in (None, self.examples):
