@@ -23,6 +23,7 @@ class ServerState:
         extras: What the client algorithm has the server send beside them.
         memory: The aggregator's own, such as a momentum. It is stored after each round, so it is
             made of tensors, arrays, numbers, dicts, lists and tuples.
+        training: What the clients do in this round.
     """
 
     round: int
@@ -30,6 +31,7 @@ class ServerState:
     weights: Params
     extras: Params = field(default_factory=dict)
     memory: Any = None
+    training: LocalTraining = field(default_factory=LocalTraining)
 
 
 @dataclass(frozen=True, eq=False)

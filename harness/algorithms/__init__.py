@@ -1,5 +1,15 @@
 """What a client does in a round. Each algorithm has a file."""
 
-from . import fedavg, fedprox, per_fedavg, reptile
+from . import ditto, fedavg, fedbn, fednova, fedper, fedprox, per_fedavg, reptile, scaffold
 
-__all__ = ["fedavg", "fedprox", "per_fedavg", "reptile"]
+__all__ = [
+    "ditto",
+    "fedavg",
+    "fedbn",
+    "fednova",
+    "fedper",
+    "fedprox",
+    "per_fedavg",
+    "reptile",
+    "scaffold",
+]

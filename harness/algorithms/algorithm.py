@@ -7,15 +7,18 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from meta import Params
+from meta import Params, optim
+from meta.params import LossFunction
 
 from ..aggregation.aggregator import Aggregator
 from ..aggregation.mean import Mean
 from ..channel.messages import Broadcast
 from ..core.registry import Registry, SettingError
 from ..modalities.examples import Examples
-from ..privacy.distortion import Stage
+from ..privacy.distortion import Distortion, Stage
+from ..privacy.events import PostProcessing, PrivacyEvent
 from ..training.local import Correction, LocalTraining
+from ..training.optimizers import OPTIMIZERS
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +74,8 @@ class ClientResult:
 class ClientAlgorithm(Stage):
     """A client's round as a pure function, with the aggregator that goes with it.
 
-    As it stands this is FedAvg. A subclass overrides what its paper changes.
+    As it stands this is FedAvg. A subclass overrides what its paper changes. One that leaves
+    `client_update` alone is declared exact, and to be `PostProcessing`.
     """
 
     personalises: ClassVar[bool] = False
@@ -82,6 +86,20 @@ class ClientAlgorithm(Stage):
     ) -> ClientResult:
         """One round. It changes none of its arguments. `state` is empty in a client's first."""
         return ClientResult(context.train(broadcast.weights, examples))
+
+    def train_personal(
+        self,
+        model: nn.Module,
+        broadcast: Broadcast,
+        examples: Examples,
+        training: LocalTraining,
+        loss_fn: LossFunction,
+    ) -> None:
+        """Train, in place, a second model that the client keeps and the `personal_` scores are of.
+
+        `model` is as the last call left it, and at first the broadcast one. Nothing that is done
+        here reaches the message.
+        """
 
     def initial_extras(self, weights: Params) -> Params:
         """What the server sends beside `weights` in round 1, and each client sends back."""
@@ -98,13 +116,41 @@ class ClientAlgorithm(Stage):
     def aggregator(self) -> Aggregator:
         return Mean()
 
+    def refused_settings(self) -> dict[str, str]:
+        """A federation's settings that must stay unset with this algorithm, and why."""
+        return {}
+
     @property
     def only_trains(self) -> bool:
-        """Whether a client's round is its `LocalTraining` and nothing else."""
+        """Whether a client's message comes from its `LocalTraining` and nothing else."""
         return type(self).client_update is ClientAlgorithm.client_update
+
+    @property
+    def has_personal_model(self) -> bool:
+        return type(self).train_personal is not ClientAlgorithm.train_personal
+
+    def distortion(self) -> Distortion:
+        return Distortion(unknown=not self.only_trains)
+
+    def privacy_event(self) -> PrivacyEvent | None:
+        return PostProcessing() if self.only_trains else None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        for declaration in {"distortion", "privacy_event"} - vars(cls).keys():
+            setattr(cls, declaration, vars(ClientAlgorithm)[declaration])
+        super().__init_subclass__(**options)
 
 
 ALGORITHMS: Registry[ClientAlgorithm] = Registry("client algorithm", ClientAlgorithm)
+
+
+def check_sgd(training: LocalTraining, why: str) -> None:
+    """Refuse an optimizer whose steps are not linear in the gradients."""
+    config = training.optimizer
+    if not isinstance(OPTIMIZERS.build(config.optimizer).twin({}, config), optim.SGD):
+        raise SettingError(
+            "training.optimizer", f"{why}, and {config.optimizer!r} does not allow that. Use 'sgd'."
+        )
 
 
 def imposed(training: LocalTraining, **settings: Any) -> LocalTraining:

@@ -1,5 +1,7 @@
 """The contract of a `ClientAlgorithm`."""
 
+from typing import Any
+
 from ..algorithms.algorithm import ALGORITHMS, ClientAlgorithm
 from ..channel.messages import Broadcast, joined
 from ..federation.calls import Call
@@ -18,10 +20,13 @@ from .promises import (
 )
 
 
-def check_algorithm(algorithm: ClientAlgorithm) -> None:
-    """A client's round follows from its arguments alone, and an attacker can replay its first."""
+def check_algorithm(algorithm: ClientAlgorithm, **settings: Any) -> None:
+    """A client's round follows from its arguments alone, and an attacker can replay its first.
+
+    `settings` change the small federation of digits that it is tried in, such as its `model`.
+    """
     check_settings(ALGORITHMS, algorithm)
-    federation = small_federation(strategy=algorithm)
+    federation = small_federation(strategy=algorithm, **settings)
     server = federation.initial_server_state()
     broadcast = Broadcast(server.weights, server.extras)
     given = copied(joined(server.weights, server.extras))

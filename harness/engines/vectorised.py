@@ -102,7 +102,7 @@ def _unsuited_setting(federation: Federation) -> str:
     kind, dtypes = OPTIMIZERS[training.optimizer.optimizer], {w.dtype for w in model.parameters()}
     if not isinstance(_trial(federation, 2).batch()[0], Tensor):
         return "their examples are not rows of one tensor."
-    if not federation.algorithm.only_trains:
+    if not federation.algorithm.only_trains or federation.algorithm.has_personal_model:
         return "the client algorithm has a round of its own."
     if federation.local or federation.roles.statistics:
         return "they keep weights of their own, or the model has running statistics."

@@ -5,14 +5,20 @@ from typing import Any
 
 from meta import Params
 
-from ..core.storage import with_prefix
+from ..channel.payload import from_bytes
+from ..core.storage import under_prefix, with_prefix
 from ..observation import Observation
 from ..observation.received import Received
 from .federation import Federation
 
 
-def observe(federation: Federation, received: Received) -> tuple[Observation, Params]:
-    """The attacker's view of a message, and what the scorer alone may see."""
+def observe(
+    federation: Federation, received: Received, state: bytes | None = None
+) -> tuple[Observation, Params]:
+    """The attacker's view of a message, and what the scorer alone may see.
+
+    `state` is what the client held before the round. The caveats say which kinds there were.
+    """
     examples = federation.draw(received.client, received.round)
     truth, grants = examples.truth(), federation.config.capture.grants
     known: dict[str, Any] = {}
@@ -27,21 +33,22 @@ def observe(federation: Federation, received: Received) -> tuple[Observation, Pa
         labels=truth["labels"] if "labels" in grants else None,
         statistics=received.statistics if "statistics" in grants else None,
         blueprint=federation.blueprint,
-        caveats=tuple(_caveats(federation, received)),
+        caveats=tuple(_caveats(federation, received, from_bytes(state)[0] if state else {})),
+        local_weights=tuple(name for name in federation.roles.trained if name in federation.local),
         **known,
     )
     return observation, truth | with_prefix("public", federation.data.public_knowledge())
 
 
-def _caveats(federation: Federation, received: Received) -> Iterator[str]:
+def _caveats(federation: Federation, received: Received, state: Params) -> Iterator[str]:
     config = federation.config
     if received.statistics and "statistics" not in config.capture.grants:
         yield "The message also held BatchNorm statistics, which the attack was not given."
     if config.keep_optimizer_state and received.round > 1:
         yield "The client's optimizer may have had state from earlier rounds, which is private."
-    if not federation.algorithm.only_trains and received.round > 1:
-        yield "The client's algorithm may have had state from earlier rounds, which is private."
-    if set(federation.local).intersection(federation.roles.trained):
-        yield "The client also trained weights of its own. The attack has their initial values."
     if received.client in federation.byzantine:
         yield "The client is a Byzantine one, and the attack takes it for an honest one."
+    if under_prefix("algorithm", state):
+        yield "The client's algorithm had state from earlier rounds, which the attack lacks."
+    if state and set(federation.local).intersection(federation.roles.trained):
+        yield "The client had trained weights of its own. The attack has their initial values."

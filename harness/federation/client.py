@@ -107,10 +107,12 @@ class Client:
         context = ClientContext(call.client, call.round, generator, training, train)
         broadcast, own = self._on_device(call.broadcast), under_prefix("algorithm", state)
         own = {name: tensor.to(federation.device) for name, tensor in own.items()}
+        personal = self._train_personal(call, state, examples)
         with self._playing(call, state, derive_seed(config.seed, "dropout", *when)):
             result = federation.algorithm.client_update(broadcast, own, examples, context)
         self._check(result, broadcast)
         local = with_prefix(_LOCAL, {name: self._tensors[name] for name in federation.local})
+        local |= with_prefix("personal", personal)
         if losses:
             result = replace(result, metrics={"train_loss": losses[0], **result.metrics})
         return self.send(call, result, len(examples), with_prefix("optimizer", kept) | local)
@@ -123,6 +125,24 @@ class Client:
             return Answer(
                 metrics=evaluate(self._model, federation.task, examples, federation.device)
             )
+
+    def _train_personal(self, call: Call, state: Params, examples: Examples) -> Params:
+        """The tensors of the client's personal model after this round, if it keeps one."""
+        federation, when = self.federation, (call.round, call.client)
+        if not federation.algorithm.has_personal_model:
+            return {}
+        with self._playing(call, state, derive_seed(self._config.seed, "personal", *when)):
+            personal = call.broadcast.weights | under_prefix("personal", state)
+            load_tensors_into(self._tensors, personal)
+            federation.algorithm.train_personal(
+                self._model,
+                self._on_device(call.broadcast),
+                examples,
+                federation.training_in(call.round),
+                federation.task.loss_fn,
+            )
+        changing = (*federation.roles.trained, *federation.roles.statistics)
+        return {name: self._tensors[name].clone() for name in changing}
 
     def _adapt(self, call: Call, state: Params) -> Answer:
         """Score the global model on this client's held-out examples, before and after adapting."""
@@ -142,7 +162,9 @@ class Client:
         with self._playing(call, state, derive_seed(self._config.seed, "adapt", call.client)):
             load_tensors_into(self._tensors, call.broadcast.weights)
             before = evaluate(self._model, task, held_out, device)
-            if len(own) >= federation.fewest_examples:
+            if personal := under_prefix("personal", state):
+                load_tensors_into(self._tensors, personal)
+            elif len(own) >= federation.fewest_examples:
                 examples = own.subset(slice(settings.examples)).to(device)
                 adaptation.run(self._model, examples, loss_fn=task.loss_fn)
             after = evaluate(self._model, task, held_out, device)

@@ -190,6 +190,9 @@ class FederationConfig(Channel):
         if self.rate_schedule and self.rate_decay != 1:
             raise SettingError("rate_schedule", "give either this or rate_decay.")
         algorithm, _, _ = self.parts()
+        for key, reason in algorithm.refused_settings().items():
+            if getattr(self, key):
+                raise SettingError(key, f"{reason} Leave this unset.")
         if self.personalisation is None and algorithm.personalises:
             self.__dict__["personalisation"] = Personalisation()
         return self

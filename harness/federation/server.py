@@ -67,7 +67,8 @@ class Server:
     def run(self, exchange: Exchange) -> None:
         self._warn(self._caveats(self.federation.participation.per_round))
         for server_round in range(self._state.round + 1, self._config.rounds + 1):
-            self._state = replace(self._state, round=server_round)
+            training = self.federation.training_in(server_round)
+            self._state = replace(self._state, round=server_round, training=training)
             outcome = self._train(exchange)
             row = self._scores(exchange) | self._facts(outcome)
             self._recorder.record_round(row)
@@ -104,7 +105,8 @@ class Server:
 
     def _capture(self, received: Received) -> None:
         when = received.round, received.client
-        self._recorder.record_capture(*when, *observe(self.federation, received))
+        earlier = self._checkpoint.client_state(received.client)
+        self._recorder.record_capture(*when, *observe(self.federation, received, earlier))
 
     def _scores(self, exchange: Exchange) -> dict[str, Any]:
         """Those that are due in this round. The last has them all."""

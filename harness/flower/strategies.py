@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Annotated, Any, ClassVar, cast
 
+import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from flwr.serverapp.strategy.multikrum import compute_distances
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from meta import Params
 
@@ -126,7 +128,11 @@ class _Stock(FlowerAggregator):
 
     def build(self, clients_per_round: int) -> flower.Strategy:
         # The server samples; a strategy is shown the chosen clients, and takes them all.
-        return self.stock(min_train_nodes=1, min_available_nodes=1, **dict(self))
+        keywords = self.keywords(clients_per_round)
+        return self.stock(min_train_nodes=1, min_available_nodes=1, **keywords)
+
+    def keywords(self, replies: int) -> dict[str, Any]:
+        return dict(self)
 
     def caveats(self, replies: int) -> list[str]:
         return strategy_caveats(_Stock.build(self, replies), replies)
@@ -194,9 +200,69 @@ class Krum(_Stock):
     num_malicious_nodes: NonNegativeInt = 0
 
     def build(self, clients_per_round: int) -> flower.Strategy:
-        if clients_per_round < (least := 2 * self.num_malicious_nodes + 3):
-            raise SettingError("strategy", f"this Krum needs at least {least} clients a round.")
+        if clients_per_round < (least := self.fewest_replies()):
+            raise SettingError(
+                "strategy", f"this {self.stock.__name__} needs at least {least} clients a round."
+            )
         return super().build(clients_per_round)
+
+    def fewest_replies(self) -> int:
+        return 2 * self.num_malicious_nodes + 3
+
+
+@AGGREGATORS.register("multikrum")
+class MultiKrum(Krum):
+    """The plain mean of the clients that Krum ranks best: by default, all but the malicious number.
+
+    Blanchard et al., "Machine Learning with Adversaries", 2017.
+    """
+
+    stock = flower.MultiKrum  # type: ignore[assignment]
+    num_nodes_to_select: PositiveInt | None = None
+
+    def fewest_replies(self) -> int:
+        selected = self.num_nodes_to_select or 1
+        return max(super().fewest_replies(), selected + self.num_malicious_nodes)
+
+    def keywords(self, replies: int) -> dict[str, Any]:
+        selected = self.num_nodes_to_select or max(replies - self.num_malicious_nodes, 1)
+        # Not by examples, since a malicious client could state any number.
+        return dict(self) | {"num_nodes_to_select": selected, "weighted_by_key": "num-clients"}
+
+    def finish(self, total: _Total, server: ServerState) -> ServerState:
+        _, replies = total
+        return super().finish((_Memory(_Stock.build(self, len(replies))), replies), server)
+
+
+@AGGREGATORS.register("bulyan")
+class Bulyan(Krum):
+    """Among clients that Krum picks one by one, the mean of the values nearest each median.
+
+    El Mhamdi, Guerraoui and Rouault, "The Hidden Vulnerability of Distributed Learning", 2018.
+    """
+
+    stock = flower.Bulyan  # type: ignore[assignment]
+
+    def fewest_replies(self) -> int:
+        return 4 * self.num_malicious_nodes + 3
+
+    def keywords(self, replies: int) -> dict[str, Any]:
+        return dict(self) | {"selection_rule": _repeated_krum}
+
+    def finish(self, total: _Total, server: ServerState) -> ServerState:
+        return server if len(total[1]) < self.fewest_replies() else super().finish(total, server)
+
+
+def _repeated_krum(contents: list[RecordDict], malicious: int, count: int) -> list[RecordDict]:
+    """The paper scores the rest anew after each pick, where Flower's default scores them once."""
+    distances = compute_distances([only_arrays(content)[1] for content in contents])
+    distances = np.triu(distances, 1) + np.triu(distances, 1).T  # So that ties are exact.
+    rest, picked = list(range(len(contents))), []
+    for _ in range(count):
+        neighbours = max(len(rest) - malicious - 2, 1)
+        scores = np.sort(distances[np.ix_(rest, rest)])[:, 1 : neighbours + 1].sum(1)
+        picked.append(contents[rest.pop(scores.argmin())])
+    return picked
 
 
 class Given(FlowerAggregator):
@@ -248,6 +314,18 @@ def strategy_caveats(strategy: flower.Strategy, replies: int) -> list[str]:
             caveats.append(
                 f"Krum had {replies} replies, too few to withstand "
                 f"{layer.num_malicious_nodes} malicious clients."
+            )
+        elif isinstance(layer, flower.MultiKrum) and (
+            0 < layer.num_malicious_nodes > replies - layer.num_nodes_to_select
+        ):
+            caveats.append(
+                f"MultiKrum takes {layer.num_nodes_to_select} of {replies} replies, so it cannot "
+                f"leave out {layer.num_malicious_nodes} malicious clients."
+            )
+        if isinstance(layer, flower.Bulyan) and replies < 4 * layer.num_malicious_nodes + 3:
+            caveats.append(
+                f"Bulyan had {replies} replies, too few to withstand {layer.num_malicious_nodes} "
+                "malicious clients, and left the weights as they were."
             )
     return caveats
 

@@ -1,6 +1,6 @@
 """Which of a model's tensors are trained, which training changes, and which are constant."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -116,6 +116,18 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[0][1])
         for module, training in modes:
             module.training = training
+
+
+@contextmanager
+def unfrozen(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    frozen = [weight for weight in map(model.get_parameter, names) if not weight.requires_grad]
+    for weight in frozen:
+        weight.requires_grad = True
+    try:
+        yield
+    finally:
+        for weight in frozen:
+            weight.requires_grad = False
 
 
 @torch.no_grad()

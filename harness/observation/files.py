@@ -46,6 +46,8 @@ def write_observation(seen: ObservedMessage, path: Path) -> None:
     }
     if isinstance(seen.loss_fn, Task) and TASKS.holds(seen.loss_fn):
         header["task"] = TASKS.describe(seen.loss_fn)
+    if seen.local_weights:
+        header["local_weights"] = seen.local_weights
     if seen.algorithm is not None:
         header["algorithm"] = ALGORITHMS.describe(seen.algorithm)
         header |= {"round": seen.round, "client": seen.client}
@@ -78,6 +80,7 @@ def read_observation(
             round=int(header.get("round", 1)),
             client=int(header.get("client", 0)),
             broadcast_extras=under_prefix("broadcast_extras", tensors),
+            local_weights=tuple(map(str, header.get("local_weights", ()))),
         )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

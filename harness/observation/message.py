@@ -19,7 +19,7 @@ from ..core.randomness import torch_stream
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
 from ..models.architecture import Blueprint
-from ..models.state import trainable_parameters
+from ..models.state import trainable_parameters, unfrozen
 from ..training.local import Correction, LocalTraining, one_gradient
 
 
@@ -42,6 +42,7 @@ class ObservedMessage:
     round: int = 1
     client: int = 0
     broadcast_extras: Params = field(default_factory=dict, repr=False)
+    local_weights: tuple[str, ...] = ()
     update: Params = field(init=False, repr=False)
     extras: Params = field(init=False, repr=False)
 
@@ -53,6 +54,11 @@ class ObservedMessage:
         if self.clients is not None:
             self._check_clients(self.clients)
         weights = trainable_parameters(self.model)
+        frozen = dict(self.model.named_parameters()).keys() - weights.keys()
+        if unknown := sorted(set(self.local_weights) - frozen):
+            raise InputError(
+                f"The local weight {unknown[0]!r} is no parameter outside the message."
+            )
         device = next(self.model.parameters()).device
         broadcast_extras = {name: t.to(device) for name, t in self.broadcast_extras.items()}
         like = joined(weights, broadcast_extras)
@@ -92,9 +98,15 @@ class ObservedMessage:
         if training is None:
             return one_gradient(model, weights, examples, loss_fn, defences)
 
+        local = {name: model.get_parameter(name).detach() for name in self.local_weights}
+
         def train(weights: Params, examples: Examples, correction: Correction | None) -> Params:
             settings = {"loss_fn": loss_fn, "defences": defences, "correction": correction}
-            return training.replay(model, examples, weights=weights, **settings)  # type: ignore[arg-type]
+            with unfrozen(model, local):
+                update = training.replay(model, examples, weights=weights | local, **settings)  # type: ignore[arg-type]
+            # As on the client, a second call goes on from where this one left the local weights.
+            local.update({name: weight - update.pop(name) for name, weight in local.items()})
+            return update
 
         if self.algorithm is None:
             return train(weights, examples, None)

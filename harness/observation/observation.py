@@ -49,6 +49,7 @@ class Observation(ObservedMessage):
         algorithm: The client's, if it did more than follow `training`. It ran as `client` in
             `round`, on `broadcast_extras`, with a state of its own that the attacker lacks.
         extras: What that algorithm sent beside the update.
+        local_weights: The names of the parameters that the client trained and did not send.
     """
 
     @classmethod

@@ -71,6 +71,7 @@ def _shared(observation: ObservedMessage) -> dict[str, Any]:
         "frozen weights or eval-mode statistics": fingerprint(_fixed(observation.model)),
         "inputs": observation.inputs.with_count(1),
         "training": observation.training,
+        "local weights": observation.local_weights,
         "channel": observation.channel,
         "loss": observation.loss_fn,
     }

@@ -178,7 +178,8 @@ def proximal(mu: float, anchor: Params) -> Correction:
     """FedProx's pull towards where `anchor` is now."""
     fixed = {name: weight.detach().clone() for name, weight in anchor.items()}
     return lambda weights, gradient: {
-        name: mu * (weights[name] - fixed[name]) + grad for name, grad in gradient.items()
+        name: mu * (weights[name] - fixed[name].to(grad.dtype)) + grad
+        for name, grad in gradient.items()
     }
 
 

@@ -46,7 +46,8 @@ def test_compressors(name):
 
 @built_in(harness.ALGORITHMS)
 def test_algorithms(name):
-    contracts.check_algorithm(harness.ALGORITHMS.build(name))
+    needs = {"model": {"name": "convnet", "width": 1}} if name == "fedbn" else {}
+    contracts.check_algorithm(harness.ALGORITHMS.build(name), **needs)
 
 
 @built_in(harness.AGGREGATORS)
