@@ -13,7 +13,7 @@ from harness import ImageInput, InputError, Observation
 from harness.core.plugins import load_file
 from harness.models.architecture import MODELS, Blueprint
 
-BUILT_IN = ["mlp", "lenet", "lenet-dlg", "resnet20"]
+BUILT_IN = ["mlp", "lenet", "fedavg-cnn", "lenet-dlg", "resnet20"]
 
 
 def blueprint(model, shape=(1, 8, 8), classes=10):
@@ -36,6 +36,7 @@ def test_a_model_fits_any_image_size(name, shape):
         ("mlp", (1, 28, 28), 199_210),
         ("LeNet", (1, 28, 28), 61_706),
         ("lenet", (3, 32, 32), 62_006),
+        ("fedavg-cnn", (1, 28, 28), 1_663_370),
         ("lenet_dlg", (3, 32, 32), 15_826),
         ("ResNet-20", (3, 32, 32), 269_722),
         ("resnet32", (3, 32, 32), 464_154),

@@ -55,5 +55,28 @@ class ConvNet(ImageArchitecture):
         return nn.Sequential(*layers, nn.Flatten(), nn.Linear(channels * height * width, classes))
 
 
+@MODELS.register("fedavg-cnn")
+class FedAvgCNN(ImageArchitecture):
+    """The CNN of the FedAvg paper (McMahan et al., 2017).
+
+    5x5 convolutions of 32 and 64 channels, each with ReLU and 2x2 max pooling, then 512 units.
+    """
+
+    def build_for(self, shape: tuple[int, int, int], classes: int) -> nn.Module:
+        channels, height, width = shape
+        return nn.Sequential(
+            nn.Conv2d(channels, 32, 5, padding=2),
+            nn.ReLU(),
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.Conv2d(32, 64, 5, padding=2),
+            nn.ReLU(),
+            nn.MaxPool2d(2, ceil_mode=True),
+            nn.Flatten(),
+            nn.Linear(64 * _halved(_halved(height)) * _halved(_halved(width)), 512),
+            nn.ReLU(),
+            nn.Linear(512, classes),
+        )
+
+
 def _halved(size: int) -> int:
     return (size + 1) // 2
