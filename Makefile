@@ -27,5 +27,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,lpips,optim,ray,tensorboard]"
+	$(INSTALL) ".[dev,lpips,optim,parquet,ray,tensorboard]"
 	touch $@ .venv/.installed

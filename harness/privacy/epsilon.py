@@ -74,7 +74,7 @@ def _divergences(rate: float, multiplier: float) -> np.ndarray:
 def _privacy_loss(
     rate: float, multiplier: float, most_steps: int, delta: float
 ) -> tuple[Any, float]:
-    """One step's, on the grid that `PRVAccountant` takes for `most_steps`, and that grid's error."""
+    """One step's, on `PRVAccountant`'s grid for `most_steps`, and that grid's error."""
     from opacus.accountants.analysis import prv
 
     rough = renyi_epsilon(rate, multiplier, max(most_steps // 2, 1), delta)

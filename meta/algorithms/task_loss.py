@@ -41,9 +41,7 @@ class TaskLoss:
         if not self.chunk.stacked:
             return dict(shared)
         count = len(self.chunk.positions)
-        return {
-            name: laid_out(value).expand(count, *value.shape) for name, value in shared.items()
-        }
+        return {name: laid_out(value).expand(count, *value.shape) for name, value in shared.items()}
 
     def total(self, value: Tensor) -> Tensor:
         """Sum over the tasks."""

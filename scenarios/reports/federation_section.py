@@ -7,8 +7,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..runs.folder import RunFolder
-from ..views.formats import component_text, counted, metric_names, metric_title
 from ..views.figures import Series, data_uri, line_chart, new_axes
+from ..views.formats import component_text, counted, metric_names, metric_title
 from .tables import Table, federation_table
 
 _MEASURED_ON = {

@@ -8,8 +8,8 @@ from victims import gain, gradient_victim, score, small_cnn, training_victim
 
 from attacks.attack import ATTACKS, Budget
 from attacks.images.errors import errors_under
-from attacks.images.matching.metric import Metric
 from attacks.images.matching.guess import Targets
+from attacks.images.matching.metric import Metric
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance, squared_distance
 from attacks.replay import approximations
