@@ -41,11 +41,11 @@ class Reconstruction:
 
 
 class Budget:
-    """The time that an attack may take, and where it reports the share of its work that is done.
+    """The time that an attack may take, and where it reports the fraction of its work that is done.
 
     Args:
         seconds: None asks for a fixed amount of work.
-        progress: Called with that share.
+        progress: Called with that fraction.
         clock: Wall time by default. `time.process_time` discounts other load on the machine.
     """
 
@@ -63,9 +63,9 @@ class Budget:
     def elapsed(self) -> float:
         return self.clock() - self._start
 
-    def report(self, share: float) -> None:
+    def report(self, fraction: float) -> None:
         if self._progress is not None:
-            self._progress(min(share, 1.0))
+            self._progress(min(fraction, 1.0))
 
 
 class Attack(Component):

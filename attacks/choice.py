@@ -30,7 +30,7 @@ def invert(
         seed: The attack's randomness.
         method: An attack, its name, or a table with its name and settings. By default, the
             strongest that applies.
-        progress: Called with the share of the work that is done.
+        progress: Called with the fraction of the work that is done.
 
     Raises:
         NotApplicableError: No attack rebuilds this kind of data.

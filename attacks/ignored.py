@@ -19,8 +19,8 @@ _MOST_NAMED = 4
 
 def unused_tensors(observation: Observation, used: Collection[str], why: str) -> list[str]:
     unused = [name for name in observation.update if name not in used]
-    share = f"{len(unused)} of the update's {len(observation.update)} tensors"
-    return [f"It did not use {share} ({_some(unused)}): {why}."] if unused else []
+    how_many = f"{len(unused)} of the update's {len(observation.update)} tensors"
+    return [f"It did not use {how_many} ({_some(unused)}): {why}."] if unused else []
 
 
 def unused_attachments(observation: Observation, used: Collection[str] = ()) -> list[str]:

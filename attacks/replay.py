@@ -148,7 +148,7 @@ def known_differences(observation: Observation) -> list[str]:
     return reasons
 
 
-def steady(model: nn.Module) -> nn.Module:
+def without_randomness(model: nn.Module) -> nn.Module:
     """Turns off all that is random in `model`. Each normalisation layer keeps its own mode."""
     for module in model.modules():
         module.training &= isinstance(module, _NormBase)

@@ -40,7 +40,7 @@ def score_graph(
 
     Returns:
         `exact_nodes`, `feature_f1`, `edge_f1`, `edge_auc`, `label_accuracy` and `exact_graph`, each
-        with a `baseline_` twin: what an attacker gets who has no update, but is told how many
+        also as `baseline_`: what an attacker gets who has no update, but is told how many
         nodes, words and edges there are, and the commonest label. `matches` gives each true node's
         recovered one, or -1, and `exact` whether its features are right.
     """
@@ -108,13 +108,13 @@ def _match(
         return int((edges & _pairs(found, candidate, False)).sum() + same_labels.sum())
 
     kinds = truth.unique(dim=0, return_inverse=True)[1].tolist()
-    twins = [
+    alike = [
         (a, b) for a, b in itertools.combinations(range(len(truth)), 2) if kinds[a] == kinds[b]
     ]
     best, improved = agreement(matches), True
     while improved:
         improved = False
-        for a, b in twins:
+        for a, b in alike:
             swapped = matches.copy()
             swapped[[a, b]] = matches[[b, a]]
             if (score := agreement(swapped)) > best:

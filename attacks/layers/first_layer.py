@@ -13,7 +13,7 @@ from harness.observation import Observation
 
 from ..images.gradients import mean_gradient
 from ..images.head import parameter_names, trace
-from ..replay import steady
+from ..replay import without_randomness
 from .domain import Domain
 
 
@@ -37,7 +37,7 @@ class FirstLayer:
         domain.check_size(observation)
         self.domain = domain
         self._like = next(observation.model.parameters())
-        self._model = steady(copy_model(observation.model))
+        self._model = without_randomness(copy_model(observation.model))
         # In two batches, since train-mode BatchNorm scales each batch in its own way.
         ends, others = torch.zeros(2, *shape), torch.rand(2, *shape)
         ends[1] = 1

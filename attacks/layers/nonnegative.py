@@ -48,11 +48,11 @@ def _cost(points: Tensor, mixing: Tensor, penalty: float) -> float:
 def _newton_step(points: Tensor, mixing: Tensor, penalty: float) -> Tensor | None:
     """A step relative to `mixing`, where the volume's curvature is about 1. None at a minimum."""
     sources, identity = points @ mixing, torch.eye(len(mixing)).to(points)
-    slope = sources.T @ (1 + penalty * sources.clamp(max=0)) / len(points) - identity
+    gradient = sources.T @ (1 + penalty * sources.clamp(max=0)) / len(points) - identity
     outside = (sources < 0).T[:, None, :] * sources.T
     curvatures = penalty * outside @ sources / len(points) + identity
-    step = -torch.linalg.solve(curvatures, slope.T).T
-    expected, cost = float((step * slope).sum()), _cost(points, mixing, penalty)
+    step = -torch.linalg.solve(curvatures, gradient.T).T
+    expected, cost = float((step * gradient).sum()), _cost(points, mixing, penalty)
     for halvings in range(20 if expected < -1e-6 else 0):
         moved = mixing + mixing @ step / 2**halvings
         if _cost(points, moved, penalty) < cost + 0.1 * expected / 2**halvings:

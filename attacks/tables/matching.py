@@ -21,7 +21,7 @@ from ..ignored import left_for_time, unmodelled_channel, unused_attachments
 from ..images.errors import errors_under, heads_of, joined, linear_loss
 from ..layers.closed_form import mismatch_of
 from ..layers.task_targets import targets_for
-from ..replay import Replay, steady
+from ..replay import Replay, without_randomness
 from ..steps import as_one_step, is_linear, replayable, step_count
 from .descent import EXACT, Distance, Guess, descend
 from .domain import TableDomain
@@ -95,7 +95,7 @@ class _Search:
 
     def __init__(self, observation: Observation, domain: TableDomain, budget: Budget) -> None:
         self._observation, self._domain, self._budget = observation, domain, budget
-        self._model = steady(copy_model(observation.model))
+        self._model = without_randomness(copy_model(observation.model))
         self._like = next(self._model.parameters())
         self._scales = _feature_scales(observation, domain).to(self._like)
         distortion = observation.channel.distortion()

@@ -74,18 +74,18 @@ class ImplicitMAML(MetaLearner):
         adapted = {name: value.detach().requires_grad_() for name, value in adapted.items()}
         loss = task.query_loss(adapted)
         target = _pull_back([loss], [torch.ones_like(loss)], adapted, keep=False)
-        slopes = gradient(lambda params: task.loss(params, task.chunk.support), adapted)
-        slopes = {name: slope for name, slope in slopes.items() if slope.requires_grad}
+        grads = gradient(lambda params: task.loss(params, task.chunk.support), adapted)
+        grads = {name: grad for name, grad in grads.items() if grad.requires_grad}
 
         def curvature(vector: Params) -> Params:
-            weights = [vector[name] for name in slopes]
-            product = _pull_back(list(slopes.values()), weights, adapted, keep=True)
+            weights = [vector[name] for name in grads]
+            product = _pull_back(list(grads.values()), weights, adapted, keep=True)
             return {
                 name: value + product[name] / self.strength if name in product else value
                 for name, value in vector.items()
             }
 
-        target = {name: torch.zeros_like(slope) for name, slope in slopes.items()} | target
+        target = {name: torch.zeros_like(grad) for name, grad in grads.items()} | target
         solution = _conjugate_gradient(curvature, target, self.cg_steps, int(task.chunk.stacked))
         totals = {name: task.total(value) for name, value in solution.items()}
         return Outcome.of_gradient(self._start(), totals, loss)

@@ -65,8 +65,8 @@ def audit(
     results: list[dict[str, Any]] = []
     with locked(run.path), progress_bar("Attacking", progress) as advance:
 
-        def report(share: float) -> None:
-            advance((len(results) + share) / len(jobs), jobs[len(results)][0].stem)
+        def report(fraction: float) -> None:
+            advance((len(results) + fraction) / len(jobs), jobs[len(results)][0].stem)
 
         for file, blind in jobs:
             load = functools.partial(load_observation, file, model, loss_fn, usable_device(device))

@@ -14,7 +14,7 @@ from rich.progress import (
 )
 
 Advance = Callable[[float, str], None]
-"""Takes the share of the work that is done, and a short status."""
+"""Takes the fraction of the work that is done, and a short status."""
 
 
 @contextmanager
@@ -30,4 +30,4 @@ def progress_bar(title: str, shown: bool) -> Iterator[Advance]:
     console = Console(stderr=True, quiet=not shown)
     with Progress(*columns, console=console, disable=not shown, refresh_per_second=4) as progress:
         task = progress.add_task(title, total=1, status="")
-        yield lambda share, status: progress.update(task, completed=share, status=status)
+        yield lambda fraction, status: progress.update(task, completed=fraction, status=status)

@@ -66,7 +66,8 @@ class VictimsConfig(Channel):
     def _with_defaults(cls, given: Any) -> Any:
         if not isinstance(given, Mapping) or given.get("images"):
             return given
-        given = {**given, "dataset": laid_over("photos", given.get("dataset") or {})}
+        dataset = given.get("dataset")
+        given = {**given, "dataset": laid_over("photos", {} if dataset is None else dataset)}
         with suppress(InputError):  # The field's own validator raises it again, under its key.
             given["dataset"] = find_dataset(given["dataset"], given.get("data"))
         if not isinstance(dataset := given["dataset"], Dataset):

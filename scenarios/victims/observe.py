@@ -70,9 +70,9 @@ def _observe(
     trained = copy_model(model)
     seed, device = derive_seed(config.seed, "dropout", victim), next(model.parameters()).device
     with borrowed_torch_generator(seed, device):
-        secret = torch_stream(config.seed, "training", victim)
+        generator = torch_stream(config.seed, "training", victim)
         config.training.run(
-            trained, examples, loss_fn=task.loss_fn, secret=secret, defences=config.defences
+            trained, examples, loss_fn=task.loss_fn, secret=generator, defences=config.defences
         )
     return Observation.from_weights(
         model,

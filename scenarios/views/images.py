@@ -47,8 +47,8 @@ class ImageView(View):
             columns["Most leaked (least)"] = _PSNR.beside("most_leaked_psnr", "least_leaked_psnr")
         columns |= super().columns(scores)
         if any(score.get("pool_size") for score in scores):
-            share = Measure("Identified (chance)", percent)
-            columns[share.title] = share.beside("identified", "identified_chance")
+            identified = Measure("Identified (chance)", percent)
+            columns[identified.title] = identified.beside("identified", "identified_chance")
         columns["Labels found"] = lambda score: percent(score.get("label_accuracy"))
         if any("target_error" in score for score in scores):
             columns["Target error"] = lambda score: number(score.get("target_error"))

@@ -83,7 +83,7 @@ class View(Component):
 
     Attributes:
         heading: Of its part of a report.
-        measures: By the key of each score that has a `baseline_` twin.
+        measures: By the key of each score that also comes with the prefix `baseline_`.
     """
 
     heading: ClassVar[str] = "What the messages leaked"

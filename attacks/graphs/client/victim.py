@@ -14,7 +14,7 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 from meta.forward.special_modules import GRAPH_CACHES
 
-from ...replay import check_replayable, check_ties, steady
+from ...replay import check_replayable, check_ties, without_randomness
 
 PROBE_NODES = 6
 
@@ -33,7 +33,7 @@ def as_data(features: Tensor, edge_index: Tensor) -> Any:
 
 def deterministic_copy(model: nn.Module) -> nn.Module:
     """A copy without dropout or cached graphs. Its normalisation keeps the client's mode."""
-    return steady(_taking_data(model))
+    return without_randomness(_taking_data(model))
 
 
 def probe_graph(observation: Observation) -> Any:

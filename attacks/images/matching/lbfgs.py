@@ -35,21 +35,21 @@ def minimise(
             part.copy_(piece.view(part.shape))
 
     point = _flat(parts)
-    value, slope = evaluate(point)
+    value, gradient = evaluate(point)
     memory = _Memory(point)
     while True:
-        direction = memory.direction(slope)
-        expected = float(direction @ slope)
+        direction = memory.direction(gradient)
+        expected = float(direction @ gradient)
         for halvings in range(_MOST_HALVINGS):
             moved = point + 0.5**halvings * direction
             try:
-                new_value, new_slope = evaluate(moved)
+                new_value, new_gradient = evaluate(moved)
             except KeyboardInterrupt:
                 place(point)  # A trial may be far worse than the last accepted point.
                 raise
             if new_value < value + 1e-4 * 0.5**halvings * min(expected, 0):
-                memory.add(moved - point, new_slope - slope)
-                point, value, slope = moved, new_value, new_slope
+                memory.add(moved - point, new_gradient - gradient)
+                point, value, gradient = moved, new_value, new_gradient
                 break
             if is_late():
                 place(point)
@@ -84,16 +84,16 @@ class _Memory:
             self._products[: self.size, slot] = self._steps[: self.size] @ self._changes[slot]
             self._scale = curvature / float(change.double().square().sum())
 
-    def direction(self, slope: Tensor) -> Tensor:
+    def direction(self, gradient: Tensor) -> Tensor:
         if not self.size:
-            return -0.1 * slope / slope.norm().clamp(min=1e-30)
+            return -0.1 * gradient / gradient.norm().clamp(min=1e-30)
         steps, changes = self._steps[: self.size], self._changes[: self.size]
         upper = self._products[: self.size, : self.size]
-        first = torch.linalg.solve_triangular(upper, (steps @ slope)[:, None].double(), upper=True)
-        base = self._scale * (slope - first[:, 0].to(slope) @ changes)
+        first = torch.linalg.solve_triangular(upper, (steps @ gradient)[:, None].double(), upper=True)
+        base = self._scale * (gradient - first[:, 0].to(gradient) @ changes)
         rest = upper.diagonal()[:, None] * first - (changes @ base)[:, None]
         second = torch.linalg.solve_triangular(upper.T, rest, upper=False)
-        return -(base + second[:, 0].to(slope) @ steps)
+        return -(base + second[:, 0].to(gradient) @ steps)
 
     def _forget(self, count: int) -> None:
         """Drop the oldest pairs together: a ring would need reordering at every step."""

@@ -128,8 +128,8 @@ class _Hop:
         return list(pairwise(np.unique(np.searchsorted(self._starts, marks)).tolist()))
 
 
-def _dropout(values: Tensor, share: float, generator: torch.Generator | None) -> Tensor:
-    if generator is None or not share:
+def _dropout(values: Tensor, rate: float, generator: torch.Generator | None) -> Tensor:
+    if generator is None or not rate:
         return values
     draws = torch.rand(values.shape, generator=generator, dtype=values.dtype, device=values.device)
-    return values * draws.ge_(share).div_(1 - share)
+    return values * draws.ge_(rate).div_(1 - rate)
