@@ -67,7 +67,7 @@ class MetaMonkey(nn.Module):
     @property
     def parameters(self) -> ParameterTable:
         self._follow_net()
-        # A stand-in with this module's contents, as a cycle would keep the table's graphs in memory.
+        # A shallow copy of this module, since a cycle would keep the table's graphs in memory.
         registry = self._table.registry = nn.Module()
         registry._parameters, registry._modules = self._parameters, self._modules
         return self._table

@@ -17,6 +17,7 @@ from ..data.partitions import share_out, sharing_caveats
 from ..modalities.examples import Examples
 from ..models.architecture import Blueprint
 from ..models.state import check_real, for_training, named_tensors
+from ..tasks.classification import doubts_about_classes
 from ..tasks.task import is_labelled
 from ..training.local import LocalTraining
 from .config import FederationConfig
@@ -24,7 +25,6 @@ from .guarantee import Guarantees
 from .participation import Participation
 from .trial import check_model, fewest_examples, roles_in, with_whole_batches
 
-_MOST_UNREMARKED_CLASSES = 50
 _MOST_SCORED = 256
 
 
@@ -155,14 +155,8 @@ class Federation:
         self.blueprint = Blueprint(
             architecture=config.model, inputs=self.data.inputs, classes=outputs
         )
-        is_default = "task" not in config.model_fields_set
-        are_numbers = all(name.lstrip("-").removesuffix(".0").isdecimal() for name in names)
-        if is_default and are_numbers and len(names) > _MOST_UNREMARKED_CLASSES:
-            self.caveats.append(
-                f"The targets are whole numbers, here taken for {len(names):,} classes. If they "
-                'are amounts, set task = "regression". Setting task = "classification" ends this '
-                "warning."
-            )
+        if "task" not in config.model_fields_set:
+            self.caveats += doubts_about_classes(names)
 
     def _try_model(self) -> None:
         config, model = self.config, self.new_model()

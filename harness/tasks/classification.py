@@ -11,6 +11,9 @@ from meta.params import LossFunction
 from ..core.errors import InputError
 from .task import TASKS, Task, check_class_numbers
 
+MAX_ASSUMED_CLASSES = 50
+"""More whole numbers than this may well be amounts, such as ages."""
+
 
 @TASKS.register("classification")
 class Classification(Task):
@@ -40,3 +43,14 @@ class Classification(Task):
     def loss_fn(self) -> LossFunction:
         # Attacks know more about this one function, such as how it gives labels away.
         return cross_entropy if type(self).loss is Classification.loss else self
+
+
+def doubts_about_classes(names: Sequence[str]) -> list[str]:
+    """The warning, if any, for a user who named no task."""
+    are_numbers = all(name.lstrip("-").removesuffix(".0").isdecimal() for name in names)
+    if not are_numbers or len(names) <= MAX_ASSUMED_CLASSES:
+        return []
+    return [
+        f"The targets are whole numbers, here taken for {len(names):,} classes. If they are "
+        'amounts, set task = "regression". Setting task = "classification" ends this warning.'
+    ]

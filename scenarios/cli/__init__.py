@@ -35,8 +35,12 @@ def main(arguments: list[str] | None = None) -> None:
     warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")
     # Python's last collections would walk all of torch's objects, only to free a dying process.
     atexit.register(gc.freeze)
+    usual_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(arguments, prog_name="metamonkey")
     except (InputError, MissingExtraError, RunError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError | MissingExtraError) else 1)
+    finally:
+        warnings.formatwarning = usual_format

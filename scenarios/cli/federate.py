@@ -13,6 +13,7 @@ def federate(
     config: options.Config = None,
     dataset: options.Dataset = None,
     model: options.Model = None,
+    task: options.Task = None,
     clients: Annotated[int | None, Option(help="How many share the data.")] = None,
     rounds: Annotated[int | None, Option(help="How many to run.")] = None,
     clients_per_round: Annotated[int | None, Option(help="How many are sampled.")] = None,
@@ -53,6 +54,7 @@ def federate(
     flags: dict[str, Any] = {
         "dataset": dataset,
         "model": model,
+        "task": task,
         "clients": clients,
         "rounds": rounds,
         "training.optimizer.optimizer": optimizer,

@@ -36,7 +36,7 @@ def invert(
     shape: Annotated[str | None, Option(help="What the model takes, such as 3x32x32.")] = None,
     mean: Annotated[str | None, Option(help="Its normalisation, such as 0.49,0.48,0.45.")] = None,
     std: Annotated[str | None, Option(help="Likewise, such as 0.25.")] = None,
-    task: Annotated[str | None, Option(help="Such as regression or binary.")] = None,
+    task: options.Task = None,
     victims: Annotated[int | None, Option(help="How many updates to make and attack.")] = None,
     examples: Annotated[int | None, Option(help="How many are in each update.")] = None,
     lr: Annotated[float | None, Option(help="The client's learning rate.")] = None,

@@ -19,6 +19,7 @@ Data = Annotated[Path | None, Option(help="The data folder. By default $METAMONK
 Device = Annotated[str | None, Option(help="Such as cpu or cuda:0.")]
 Dataset = Annotated[str | None, Option(help="A dataset's name, or a path.")]
 Model = Annotated[str | None, Option(help="A model's name, or file.py:factory.")]
+Task = Annotated[str | None, Option(help="Such as regression, binary or multilabel.")]
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", help="A Python file that registers your components.")
 ]

@@ -88,7 +88,7 @@ def _histogram(spread: dict[str, list[float | None]], title: str, is_share: bool
     figure, axes = new_axes(title, "Clients")
     scores = [[score for score in own if score is not None] for own in spread.values()]
     labels = ["adapted" if name.startswith("personal_") else "global model" for name in spread]
-    axes.hist(scores, 20, (0, 1) if is_share else None, label=labels)
+    axes.hist(scores, 20, range=(0, 1) if is_share else None, label=labels)
     axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     if is_share:
         axes.xaxis.set_major_formatter(PercentFormatter(1))

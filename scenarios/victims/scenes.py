@@ -1,15 +1,14 @@
 """A model and the victims' examples, from a dataset or from the user's own images."""
 
 import dataclasses
+import warnings
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from harness.core.errors import InputError
-from harness.core.randomness import (
-    torch_stream,
-)
+from harness.core.randomness import torch_stream
 from harness.data.dataset import data_root, digest_of
 from harness.federation.trial import check_model
 from harness.modalities.examples import Examples
@@ -17,6 +16,7 @@ from harness.modalities.images.data import image_knowledge
 from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.models.architecture import Blueprint
+from harness.tasks.classification import doubts_about_classes
 from harness.tasks.task import Task
 from meta import Params
 
@@ -52,6 +52,8 @@ def dataset_scene(config: VictimsConfig) -> Scene:
     check_examples(config.examples, data.inputs)
     names = list(data.class_names)
     outputs = config.task.output_size(data.row_labels, names)
+    for doubt in () if "task" in config.model_fields_set else doubts_about_classes(names):
+        warnings.warn(doubt, stacklevel=1)
     # As in a federation, so that its checkpoint fits.
     task = config.task.fitted(data.test_examples().labels)
     model, blueprint = build_model(

@@ -55,5 +55,5 @@ def counted(count: int, noun: str) -> str:
 
 def component_text(described: dict[str, Any]) -> str:
     """Such as `topk (ratio 0.1)`."""
-    settings = [f"{k} {v}" for k, v in described.items() if k != "name" and v is not None]
+    settings = [f"{k} {v}" for k, v in described.items() if k != "name" and v not in (None, [])]
     return described["name"] + (f" ({', '.join(settings)})" if settings else "")

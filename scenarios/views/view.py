@@ -55,7 +55,8 @@ class Comparison:
             names = dict(enumerate(self.class_names))
             return names.get(int(label), str(int(label))) if label >= 0 else ""
         numbers = label.flatten().tolist()
-        return ", ".join(f"{n:.4g}" for n in numbers) if len(numbers) <= _LONGEST_TARGET else ""
+        texts = (f"{n:.0f}" if 1e3 < abs(n) < 1e9 else f"{n:.4g}" for n in numbers)
+        return ", ".join(texts) if len(numbers) <= _LONGEST_TARGET else ""
 
 
 @dataclass(frozen=True)

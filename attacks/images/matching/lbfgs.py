@@ -89,7 +89,9 @@ class _Memory:
             return -0.1 * gradient / gradient.norm().clamp(min=1e-30)
         steps, changes = self._steps[: self.size], self._changes[: self.size]
         upper = self._products[: self.size, : self.size]
-        first = torch.linalg.solve_triangular(upper, (steps @ gradient)[:, None].double(), upper=True)
+        first = torch.linalg.solve_triangular(
+            upper, (steps @ gradient)[:, None].double(), upper=True
+        )
         base = self._scale * (gradient - first[:, 0].to(gradient) @ changes)
         rest = upper.diagonal()[:, None] * first - (changes @ base)[:, None]
         second = torch.linalg.solve_triangular(upper.T, rest, upper=False)

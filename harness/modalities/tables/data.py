@@ -51,7 +51,10 @@ class TableData(LoadedData):
         return self.test
 
     def public_knowledge(self) -> Params:
-        return table_knowledge(self.test)
+        known, labels = table_knowledge(self.test), self.test.labels
+        if not labels.is_floating_point():
+            known["class_shares"] = labels.bincount(minlength=len(self.class_names)) / len(labels)
+        return known
 
     def column(self, name: str) -> np.ndarray:
         return self.own_values(name)

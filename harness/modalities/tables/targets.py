@@ -7,9 +7,8 @@ import pandas as pd
 
 from ...core.errors import InputError
 from ...data.number_text import whole_number
+from ...tasks.classification import MAX_ASSUMED_CLASSES
 from .cells import Cells
-
-MAX_ASSUMED_CLASSES = 50
 
 
 def read_numbers(columns: Sequence[Cells]) -> np.ndarray:

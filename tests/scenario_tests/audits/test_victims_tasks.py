@@ -43,3 +43,13 @@ def test_real_targets_are_rebuilt_and_shown(folder, command, refused):
     assert result["scores"]["target_error"] < 0.01
     assert "not_applicable" in result["audits"]["labels"]
     assert "Private: -2.5" in (out / "report.html").read_text(encoding="utf-8")
+
+
+def test_ages_are_not_taken_for_classes_without_a_word(command, tmp_path, recwarn):
+    pixels = np.random.default_rng(0).random((450, 4, 4))
+    np.savez(tmp_path / "faces.npz", x=pixels, y=np.arange(450) % 90)
+    arguments = "invert", "--dataset", tmp_path / "faces.npz", "--model", "mlp", "--out"
+    command(*arguments, tmp_path / "named", "--task", "classification")
+    assert not any("90 classes" in str(warning.message) for warning in recwarn)
+    with pytest.warns(UserWarning, match="taken for 90 classes"):
+        command(*arguments, tmp_path / "assumed")
