@@ -39,6 +39,11 @@ class Channel(Component):
             self.compressor.check_error_feedback()
         return self
 
+    @property
+    def is_dense(self) -> bool:
+        """Whether a payload is the update's own tensors, and the client keeps nothing."""
+        return type(self.compressor) is Dense and not (self.defences or self.error_feedback)
+
     def send(
         self, update: Params, *, origin: str, seed: int, residual: Params | None = None
     ) -> tuple[bytes, Params | None]:

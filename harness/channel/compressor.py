@@ -171,8 +171,8 @@ class Compressor(Stage):
         contents = gather(tensors, self.compression_param_names)
         check_declared(contents, like)
         if like is not None or not self.lossless:
-            for key, tensor in tensors.items():
-                if not is_finite(tensor):
+            for key in sorted(tensors):  # safetensors gives them in a random order.
+                if not is_finite(tensors[key]):
                     raise PayloadError(f"{key!r} holds NaN or infinity.")
         self.check_all(_only_encoded(contents))
         return contents

@@ -37,6 +37,11 @@ class Broadcast:
     def origin(self) -> str:
         return fingerprint(self.weights)
 
+    @cached_property
+    def dense_size(self) -> int:
+        """The bytes of any uncompressed update to these weights."""
+        return len(to_bytes(self.weights, origin=self.origin))
+
 
 def joined(update: Params, extras: Params) -> Params:
     """Extras go through the channel with the update, so one clip and one epsilon cover both."""

@@ -92,7 +92,7 @@ def _check_declarations(stage: Stage, sent: torch.Tensor, received: torch.Tensor
     if isinstance(event, GaussianNoising):
         std = float((received - sent).std())
         promise(math.isclose(std, event.std, rel_tol=0.05), "It must add the noise it declares.")
-    if distortion.unknown or distortion.rounded:
+    if distortion.unknown or distortion.rounded or distortion.projected:
         return
     if distortion.masked:
         sent = sent * (received != 0)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..algorithms.algorithm import ClientResult
 from ..channel.defences import TRAINING_STAGES
+from ..channel.parts import is_finite
 from ..core.randomness import borrowed_torch_generator
-from ..federation.calls import Answer, Call, Exchange
+from ..federation.calls import Answer, Call, CheckedAnswer, Exchange
 from ..federation.client import Client
 from ..federation.federation import Federation
 from ..modalities.examples import Examples
@@ -91,10 +92,18 @@ def _train(client: Client, model: nn.Module, calls: list[Call]) -> Iterator[Answ
         _log.info("Round %d runs some clients one by one: %r", first.round, error)
         yield from map(client, calls)
         return
-    each = zip(*(stack.cpu().unbind() for stack in updates.values()), strict=True)
-    for call, own, update, loss in zip(calls, examples, each, losses.tolist(), strict=True):
-        result = ClientResult(dict(zip(updates, update, strict=True)), metrics={"train_loss": loss})
-        yield client.send(call, result, len(own))
+    updates = {name: stack.cpu() for name, stack in updates.items()}
+    each = zip(*(stack.unbind() for stack in updates.values()), strict=True)
+    # Through a dense channel, every payload has one size and a stack can be checked at once.
+    is_checked = federation.channel.is_dense and all(map(is_finite, updates.values()))
+    apart = federation.byzantine.union(federation.participation.captured(first.round))
+    for call, own, tensors, loss in zip(calls, examples, each, losses.tolist(), strict=True):
+        update, metrics = dict(zip(updates, tensors, strict=True)), {"train_loss": loss}
+        if is_checked and call.client not in apart:
+            size = call.broadcast.dense_size
+            yield CheckedAnswer({}, len(own), metrics=metrics, update=update, payload_bytes=size)
+        else:
+            yield client.send(call, ClientResult(update, metrics=metrics), len(own))
 
 
 def _unsuited_setting(federation: Federation) -> str:

@@ -4,7 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..channel.messages import Broadcast, Files
+from meta import Params
+
+from ..channel.channel import Channel
+from ..channel.messages import Broadcast, Files, decode
+from ..core.errors import InputError
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +37,29 @@ class Answer:
     state: bytes | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     error: str | None = None
+
+    def size(self) -> int:
+        return sum(map(len, self.files.values()))
+
+    def decoded(self, broadcast: Broadcast, channel: Channel) -> tuple[Params, Params, Params]:
+        """The update, the extras and the changed statistics, if they pass the server's checks."""
+        if self.error is not None:
+            raise InputError(self.error)
+        return decode(broadcast, channel, self.files)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CheckedAnswer(Answer):
+    """A finite update that a dense channel would hand over as it is, so it has no `files`."""
+
+    update: Params
+    payload_bytes: int
+
+    def size(self) -> int:
+        return self.payload_bytes
+
+    def decoded(self, broadcast: Broadcast, channel: Channel) -> tuple[Params, Params, Params]:
+        return self.update, {}, {}
 
 
 Exchange = Callable[[Iterable[Call]], Iterator[Answer]]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from meta import Params
 
 from ..aggregation.aggregator import Reply, ServerState
-from ..channel.messages import Broadcast, MeanStatistics, decode
+from ..channel.messages import Broadcast, MeanStatistics
 from ..core.errors import InputError, RunError
 from ..core.randomness import borrowed_global_generators, derive_seed
 from ..observation.received import Received
@@ -53,11 +53,9 @@ def play_round(
     captured = federation.participation.captured(state.round)
     for client, answer in ask(broadcasts):
         outcome.senders.append(client)
-        outcome.bytes_up += sum(map(len, answer.files.values()))
+        outcome.bytes_up += answer.size()
         try:
-            if answer.error is not None:
-                raise InputError(answer.error)
-            update, extras, changed = decode(broadcasts[client], channel, answer.files)
+            update, extras, changed = answer.decoded(broadcasts[client], channel)
         except InputError as error:
             outcome.failures[client] = str(error)
             continue

@@ -1,4 +1,4 @@
-"""2-D max pooling by the channels-last kernel, the only one that is vectorised on a CPU."""
+"""2-D pooling by the channels-last kernel, the only one that is vectorised on a CPU."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import dispatch
+from .layout import is_layout_free
 
 _FEWEST_CHANNELS = 16  # Below one vector of channels, changing the layout costs more than it saves.
 
@@ -25,4 +26,14 @@ def max_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return input.flatten(2).gather(2, indices.contiguous().flatten(2)).view(indices.shape).clone()
 
 
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {F.max_pool2d: max_pool2d}
+def avg_pool2d(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`vmap`'s own rule folds the tasks into the batch, which loses a channels-last order."""
+    if input.is_cpu and input.dim() == 4 and dispatch.is_vmapped(input) and is_layout_free():
+        return dispatch.as_channels(lambda _, merged: F.avg_pool2d(merged, *args, **kwargs), input)
+    return F.avg_pool2d(input, *args, **kwargs)
+
+
+REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.max_pool2d: max_pool2d,
+    F.avg_pool2d: avg_pool2d,
+}

@@ -205,7 +205,7 @@ def test_a_sparse_gradient_is_compressed_as_its_dense_form():
 @pytest.fixture
 def decoded_shapes(monkeypatch):
     """Registers a user's compressor for one test, and lists what it decodes."""
-    monkeypatch.setattr(harness.COMPRESSORS, "_classes", dict(harness.COMPRESSORS._classes))
+    monkeypatch.setattr(harness.COMPRESSORS, "_registered", dict(harness.COMPRESSORS._classes))
     shapes = []
 
     @harness.COMPRESSORS.register("head")

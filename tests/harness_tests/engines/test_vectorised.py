@@ -23,6 +23,7 @@ def both(folder, **settings):
     "settings",
     [
         {},
+        {"model": "cnn", "capture": {"rounds": [1]}},
         {"model": "lenet", "training": {"batch_size": None, "epochs": 2}},
         {"model": {"name": "convnet", "width": 2, "norm": "group"}, "max_examples": 20},
         {"training": {"epochs": 2, "optimizer": {"sgd_momentum": 0.5, "weight_decay": 0.1}}},
@@ -51,6 +52,13 @@ def test_a_vectorised_message_is_real_and_a_resume_is_exact(tmp_path):
     resumed = scenarios.federate(tiny(**settings), tmp_path / "a", resume=True)
     unbroken = scenarios.federate(tiny(**settings), tmp_path / "b")
     torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), rtol=0, atol=0)
+
+
+def test_a_client_that_diverges_in_a_stack_fails_alone(tmp_path):
+    settings = {"byzantine": {"name": "scale", "factor": 1e300}}
+    stacked, single = (run.rounds()[0] for run in both(tmp_path, **settings))
+    assert len(stacked["failures"]) == 2
+    assert (stacked["failures"], stacked["bytes_up"]) == (single["failures"], single["bytes_up"])
 
 
 def through(change):

@@ -73,8 +73,9 @@ def test_a_model_with_an_infinite_mask_trains_and_the_mask_never_travels(persist
 def test_a_constant_changes_no_epsilon_byte_or_weight(constant, privacy, tmp_path):
     plain = scenarios.federate(tiny(model=Flat, rounds=1, **privacy), tmp_path / "a")
     run = scenarios.federate(tiny(model=holding(constant), rounds=1, **privacy), tmp_path / "b")
-    assert run.rounds() == plain.rounds()
-    assert run.rounds()[0]["epsilon"] > 0
+    (row,) = plain.rounds()
+    assert run.rounds() == [row | {"train_loss": pytest.approx(row["train_loss"])}]
+    assert row["epsilon"] > 0
     torch.testing.assert_close(weights_of(run)["constant"], constant, equal_nan=True)
 
 

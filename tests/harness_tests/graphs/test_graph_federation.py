@@ -170,7 +170,9 @@ def test_a_resumed_run_equals_an_unbroken_one_and_leaves_the_generator_alone(tmp
     stored = FederationConfig(**first.settings | {"rounds": 3})
     resumed = scenarios.federate(stored, first.path, resume=True)
     torch.testing.assert_close(weights_of(resumed), weights_of(whole), rtol=0, atol=0)
-    assert resumed.rounds() == whole.rounds()
+    assert resumed.rounds()[1:] == whole.rounds()[1:]
+    # Round 1 was once the last, so it also scored each client.
+    assert resumed.rounds()[0].items() > whole.rounds()[0].items()
     assert torch.equal(torch.get_rng_state(), state)
 
 

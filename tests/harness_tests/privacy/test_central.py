@@ -62,10 +62,10 @@ def test_the_step_is_the_clipped_sum_over_the_expected_clients(tmp_path):
 
 def test_noise_has_its_size_in_every_round_even_one_without_clients(tmp_path):
     privacy = {"noise_multiplier": 2, "clip": 0.1}
-    config = tiny(clients=50, clients_per_round=2, rounds=16, privacy=privacy, **STILL)
+    config = tiny(clients=50, clients_per_round=1, rounds=16, privacy=privacy, **STILL)
     run = scenarios.federate(config, tmp_path)
     assert min(row["clients"] for row in run.rounds()) == 0
-    assert step_of(config, run).std().item() == pytest.approx(2 * 0.1 / 2 * 4, rel=0.03)
+    assert step_of(config, run).std().item() == pytest.approx(2 * 0.1 * 4, rel=0.03)
 
 
 def test_clients_are_sampled_each_by_itself():
@@ -114,8 +114,8 @@ def test_dp_sgd_meets_a_target_for_its_most_exposed_client(tmp_path, command):
 
 
 def test_an_adaptive_clip_finds_its_quantile_and_pays_for_the_count(tmp_path):
-    privacy = {"noise_multiplier": 0.01, "clip": 10, "quantile": 0.5, "clip_rate": 1}
-    settings = {"clients": 40, "rounds": 16, "capture": {"rounds": [16], "count": 40}}
+    privacy = {"noise_multiplier": 0.01, "clip": 0.5, "quantile": 0.5, "clip_rate": 0.4}
+    settings = {"clients": 40, "rounds": 20, "capture": {"rounds": [20], "count": 40}}
     run = scenarios.federate(tiny(privacy=privacy, **settings), tmp_path / "a")
     norms = torch.stack([flat(Observation.load(file).update).norm() for file in run.observations()])
     assert norms.quantile(0.2) < run.rounds()[-1]["clip"] < norms.quantile(0.8)

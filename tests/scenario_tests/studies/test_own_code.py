@@ -87,7 +87,7 @@ def test_a_component_that_a_script_changes_is_trained_again(monkeypatch):
         method = f"def apply(self, u, g): return {{n: {factor} * t for n, t in u.items()}}"
         exec("\n" * blank_lines + f"class Scale(harness.Defence):\n    {method}", script)
         with monkeypatch.context() as patch:
-            patch.setattr(harness.DEFENCES, "_classes", dict(harness.DEFENCES._classes))
+            patch.setattr(harness.DEFENCES, "_registered", dict(harness.DEFENCES._classes))
             if register:
                 harness.DEFENCES.register("scale")(script["Scale"])
             planned = plan(scenarios.StudyConfig(grid={"defence": [script["Scale"]()]}))
