@@ -3,8 +3,8 @@
 python benchmarks/federated_mutag.py [SPLITS]
 
 It needs the folder MUTAG, in the TU format, in the data folder. The federation has the settings of
-`metamonkey federate --dataset MUTAG`. Central training is a plain loop of torch's Adam over PyG's
-loader, with the same model and starting weights, and an epoch for each round.
+`metamonkey federate --dataset MUTAG --clients 5`. Central training is a plain loop of torch's Adam
+over PyG's loader, with the same model and starting weights, and an epoch for each round.
 """
 
 import statistics
@@ -46,7 +46,9 @@ def main(splits: int) -> None:
     scores = []
     for split in range(splits):
         dataset = {"name": "graphs", "path": "MUTAG", "split_seed": split}
-        config = harness.FederationConfig(dataset=dataset, seed=split, evaluate_every=1000)
+        config = harness.FederationConfig(
+            dataset=dataset, clients=5, seed=split, evaluate_every=1000
+        )
         scores.append([federated(config), *central_and_commonest(config)])
     scores.append([statistics.mean(column) for column in zip(*scores, strict=True)])
     names = [*map(str, range(splits)), "Mean"]

@@ -1,7 +1,8 @@
 """Can the server tell which classes the client holds?"""
 
+from functools import reduce
+
 import numpy as np
-from scipy.stats import combine_pvalues
 from torch import Tensor
 
 from ..modality import NotApplicableError
@@ -43,13 +44,17 @@ class Labels(Audit):
         draws = np.random.default_rng(0).multinomial(len(true), odds, _DRAWS)
         lucky = np.minimum(draws[:, :-1], counts).sum(1)
         figure, chance = float(hits / len(true)), float(lucky.mean() / len(true))
-        luck = float(((lucky >= hits).sum() + 1) / (_DRAWS + 1))
-        return Finding(figure, chance, figure > (1 + chance) / 2, details={"p_value": luck})
+        # The truth counts as one more draw, so that no result is impossible by luck.
+        outcomes = np.append(lucky, hits)
+        chances = np.bincount(outcomes.max() - outcomes) / len(outcomes)
+        details = {"misses": int(outcomes.max() - hits), "chances_of_misses": chances.tolist()}
+        return Finding(figure, chance, figure > (1 + chance) / 2, details=details)
 
     def leaks(self, series: Series) -> bool:
-        """Fisher's method, over the messages."""
-        luck = [finding.details["p_value"] for finding in series.findings]
-        return bool(combine_pvalues(luck).pvalue < _LUCK)
+        """Whether luck would seldom miss so few labels, over all the messages together."""
+        details = [finding.details for finding in series.findings]
+        chances = reduce(np.convolve, (np.array(own["chances_of_misses"]) for own in details))
+        return bool(chances[: sum(own["misses"] for own in details) + 1].sum() < _LUCK)
 
 
 def _classes(labels: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from itertools import pairwise
 from typing import Any
 
+import torch
 from pydantic import PositiveInt, field_validator
 from torch import Tensor, nn
 
@@ -26,7 +27,8 @@ class MLP(Architecture):
         return (widths,) if isinstance(widths, int) else widths
 
     def build(self, inputs: Inputs, classes: int) -> nn.Module:
-        example = inputs.placeholder(1)
+        with torch.device("cpu"):  # The build may be a rehearsal, on tensors that hold no values.
+            example = inputs.placeholder(1)
         if not (isinstance(example, Tensor) and example.is_floating_point()):
             raise InputError("The model 'mlp' takes images or rows of numbers, and these are not.")
         sizes = (math.prod(inputs.example_shape), *self.widths)

@@ -39,6 +39,13 @@ def test_blind_guesses_are_rarely_a_leak_and_right_ones_are():
     assert not leaks([finding([3], [3])])
 
 
+def test_right_counts_of_two_classes_add_up_to_a_leak():
+    # Luck gets six and two right 31 times in 100, and five times in a row under 1 in 100.
+    right = finding([0] * 6 + [1] * 2, [0] * 6 + [1] * 2, class_shares=[0.76, 0.24])
+    assert not leaks([right] * 3)
+    assert leaks([right] * 5)
+
+
 def test_granted_labels_and_real_targets_are_not_audited():
     with pytest.raises(NotApplicableError, match="granted"):
         finding([3], [3], granted=True)

@@ -73,6 +73,23 @@ def test_splits_are_stratified_disjoint_and_follow_their_seed(tmp_path):
     assert len(DATASETS.resolve((graphs[:47], graphs[47:])).load(tmp_path).test) == 3
 
 
+def test_a_model_for_other_data_is_refused():
+    with pytest.raises(InputError, match="takes images or rows"):
+        Federation(FederationConfig(dataset=rings(), model="mlp"))
+
+
+def test_listed_rows_are_counted_in_the_graphs_as_given():
+    graphs = rings(30)
+    for at, graph in enumerate(graphs):
+        graph.x[0, 0] = at
+    lists = [list(range(12)), list(range(12, 24))]
+    federation = Federation(FederationConfig(dataset=graphs, partition=lists))
+    tested = {int(graph.x[0, 0]) for graph in federation.data.test.graphs}
+    for listed, rows in zip(lists, federation.shards, strict=True):
+        held = federation.data.shard(torch.from_numpy(rows)).graphs
+        assert {int(graph.x[0, 0]) for graph in held} == set(listed) - tested
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

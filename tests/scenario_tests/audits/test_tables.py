@@ -68,7 +68,6 @@ def test_naming_the_commonest_class_is_no_leak_of_labels(patients, tmp_path):
     labels = result["audits"]["labels"]
     assert labels["baseline"] == pytest.approx((patients.ill == "no").mean(), abs=0.02)
     assert not labels["broken"]
-    assert labels["details"]["p_value"] > 0.01
 
 
 def test_a_saved_message_replays_under_the_loss_that_was_used(patients, tmp_path):

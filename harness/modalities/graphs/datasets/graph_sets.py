@@ -40,7 +40,6 @@ class GraphSet(Dataset):
     breadth = -1  # PyG's datasets are torch datasets too.
     defaults: ClassVar[Mapping[str, Any]] = {
         "model": {"name": "pooled-gat"},
-        "clients": 5,
         "rounds": 100,
         # Adam runs on the server, since no one SGD rate suits sums over graphs of every size.
         "training": {"batch_size": None, "optimizer": {"optimizer": "sgd", "learning_rate": 0.01}},
@@ -104,7 +103,7 @@ class GraphSet(Dataset):
         )
         examples, is_test = GraphBatchExamples(graphs, labels, inputs), self._test_mask(labels)
         train, test = (examples.subset(mask.nonzero()[:, 0]) for mask in (~is_test, is_test))
-        return GraphSetData(train, test, names)
+        return GraphSetData(train, test, names, is_test.numpy() if self.test is None else None)
 
     def _test_mask(self, labels: Tensor) -> Tensor:
         if self.test is not None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 from torch import Tensor
 
 from meta import Params
@@ -19,6 +20,7 @@ class GraphSetData(LoadedData):
     train: GraphBatchExamples
     test: GraphBatchExamples
     class_names: Sequence[str]
+    held_out: np.ndarray | None = None
     credit: str = ""
 
     @property
