@@ -91,7 +91,7 @@ class Layout:
             assumptions.append(f"The last {surplus} arrays are not the model's: they are extras.")
         if unsent := [name for name in self._trained if name not in tensors]:
             assumptions.append(
-                f"The server does not send {unsent[0]!r}, so a client's may differ from the model's."
+                f"The server does not send {unsent[0]!r}, so a client's need not be the model's."
             )
         return Sent(names, Broadcast(weights, statistics=statistics), tuple(assumptions))
 

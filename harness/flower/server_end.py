@@ -134,7 +134,7 @@ class ServerEnd:
 
     def _caveats(self, sender: Sender, content: RecordDict, changed: Params) -> Iterator[str]:
         if sender.defences != (expected := defences_text(self._channel)):
-            yield f"The client applied the defences {sender.defences}, and the server has {expected}."
+            yield f"The client applied the defences {sender.defences}; the server has {expected}."
         if sender.error_feedback != self._channel.error_feedback:
             yield f"The client has error_feedback={sender.error_feedback}, unlike the server."
         records = {**content.config_records, **content.metric_records}

@@ -87,7 +87,7 @@ class ChannelStrategy(ServerEnd, Strategy):
         accepted = self._open_all(server_round, contents, reasons)
         self._warn(*strategy_caveats(self.strategy, len(accepted)))
         statistics = MeanStatistics(self._global.broadcast.statistics)
-        for node, received in accepted.items():
+        for received in accepted.values():
             statistics.add(self._changed(received), received.examples)
         failures = [
             by_node[node] if node in reasons else as_failure(by_node[node], reason)

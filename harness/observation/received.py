@@ -47,8 +47,8 @@ class Received:
         trained = trainable_parameters(model) or dict(model.named_parameters())
         if others := [name for name in self.broadcast.weights if name not in trained]:
             raise InputError(
-                f"The update covers {others[0]!r}, which this model does not train. Pass model=, or "
-                "name what is not trained as buffers=, to both channel_mod and ChannelStrategy."
+                f"The update covers {others[0]!r}, which this model does not train. Pass model=, "
+                "or name what is not trained as buffers=, to both channel_mod and ChannelStrategy."
             )
         model = copy_model(model)
         own: Params = dict(model.named_parameters(remove_duplicate=False))

@@ -34,7 +34,7 @@ def both(folder, strategy, optimizer=None, training=None, **settings):
 
 def rounds(federation):
     for t in range(1, federation.config.rounds + 1):
-        data = {i: federation.draw(i, t).batch() for i in federation.sample(t)}
+        data = {i: federation.draw(i, t).batch() for i in federation.participation.present(t)}
         sizes = {i: len(labels) for i, (_, labels) in data.items()}
         batches = {
             i: EPOCHS * list(zip(inputs.split(BATCH), labels.split(BATCH), strict=True))

@@ -39,7 +39,7 @@ def test_a_message_replays_unless_a_caveat_names_private_state(tmp_path, name):
     settings = {"rounds": 3, "clients_per_round": 2, "training": {"batch_size": 4, "epochs": 2}}
     capture = {"rounds": [1, 2, 3], "count": 2}
     _, seen, federation = captured(tmp_path, name, capture=capture, **settings)
-    turns = [(client, t) for t in (1, 2, 3) for client in federation.sample(t)]
+    turns = [(client, t) for t in (1, 2, 3) for client in federation.participation.present(t)]
     is_back = [
         any(client == earlier for earlier, _ in turns[:at]) for at, (client, _) in enumerate(turns)
     ]
