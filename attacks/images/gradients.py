@@ -9,7 +9,21 @@ from harness.observation import Observation
 from harness.training.optimizers import build_twin
 from meta import Params, optim
 
-from ..steps import sgd_response, step_count, steps_on
+from ..steps import is_linear, sgd_response, step_count, steps_on
+
+
+def unshifted_update(observation: Observation) -> Params:
+    """The update without what the client's algorithm added to its gradients, as SCAFFOLD does."""
+    update, algorithm, training = observation.update, observation.algorithm, observation.training
+    if algorithm is None or training is None or not is_linear(observation):
+        return update
+    shift = algorithm.gradient_shift(observation.broadcast_extras, observation.algorithm_state)
+    unshifted = dict(update)
+    for name, term in shift.items():
+        gain = sgd_response(training, step_count(observation), _decay(observation, name))[1]
+        # An entry that a compressor left out holds no shift.
+        unshifted[name] = update[name] - gain * term * (update[name] != 0)
+    return unshifted
 
 
 def mean_gradient(observation: Observation, name: str, count: int, update: Params) -> Tensor:
@@ -22,11 +36,9 @@ def mean_gradient(observation: Observation, name: str, count: int, update: Param
     if training is None or not training.optimizer.learning_rate:
         return change
     steps = step_count(observation)
-    twin = build_twin(observation.model, training.optimizer)
-    if not isinstance(twin, optim.SGD):
+    if not is_linear(observation):
         return change / (training.optimizer.learning_rate * steps)
-    decay = twin.weight_decay
-    decay = float(decay[name] if isinstance(decay, Mapping) else decay)
+    decay = _decay(observation, name)
     shrinkage, gain = 0.0, 0.0
     for own in observation.clients or (count,):
         response = sgd_response(training, steps_on(training, own), decay)
@@ -43,3 +55,11 @@ def rounding_error(observation: Observation, name: str, count: int) -> float:
         size += float(observation.model.get_parameter(name).detach().abs().max())
         size /= training.optimizer.learning_rate * step_count(observation) ** 0.5
     return torch.finfo(update.dtype).eps * size
+
+
+def _decay(observation: Observation, name: str) -> float:
+    assert observation.training is not None
+    twin = build_twin(observation.model, observation.training.optimizer)
+    assert isinstance(twin, optim.SGD)
+    decay = twin.weight_decay
+    return float(decay[name] if isinstance(decay, Mapping) else decay)

@@ -18,7 +18,7 @@ from harness.observation import Observation
 
 from ..layers.nonnegative import unmixing
 from ..steps import is_linear
-from .gradients import mean_gradient
+from .gradients import mean_gradient, unshifted_update
 from .head import Head, find_head, trace
 
 _TOLERANCE = 0.05
@@ -83,7 +83,8 @@ class _Equations:
         self._frozen_bias: Tensor | float = 0.0
         if head.bias and not self._has_bias:
             self._frozen_bias = self._joined([seen.model.get_parameter(head.bias)]).T
-        gradients = [mean_gradient(seen, name, inputs.count, seen.update) for name in names]
+        update = unshifted_update(seen)
+        gradients = [mean_gradient(seen, name, inputs.count, update) for name in names]
         self._gradient = self._joined(gradients) / head.scale
         cuts = seen.training.schedule(inputs.count) if seen.training and not seen.clients else []
         self._sizes = [cut.stop - cut.start for cut in cuts] or [inputs.count]

@@ -30,7 +30,7 @@ from meta import Params
 from ..distortion import distortion_of
 from ..replay import BareReplay
 from ..steps import is_linear, step_count
-from .gradients import mean_gradient, rounding_error
+from .gradients import mean_gradient, rounding_error, unshifted_update
 from .head import Head, find_head
 from .targets import is_cross_entropy
 
@@ -75,15 +75,14 @@ class _Evidence:
 class _Reader:
     def __init__(self, observation: Observation, inputs: ImageInput, head: Head) -> None:
         self.observation, self.inputs, self.head = observation, inputs, head
-        self.count = inputs.count
+        self.count, self.update = inputs.count, unshifted_update(observation)
         self.like = next(observation.model.parameters())
         size = max(4, min(64, _PROBE_VALUES // torch.Size(inputs.shape).numel()))
         self.probe = inputs.normalise(_made_up_images(size, inputs).to(self.like))
         self.predictions, self.features = self._forward({}, 0)
 
     def counts(self) -> Tensor:
-        seen = self.observation
-        evidence = self._evidence(seen.update)
+        evidence = self._evidence(self.update)
         if self.count == 1:
             return self._single(evidence)
         least = self._certain_counts(evidence)
@@ -136,7 +135,7 @@ class _Reader:
 
     def _single(self, evidence: _Evidence) -> Tensor:
         """The one class whose reading is negative, or whose row opposes all the others."""
-        readings, seen = evidence.readings, self.observation
+        readings = evidence.readings
         if "weight" not in readings or ("bias" in readings and self._is_clean()):
             scores = readings["bias"]
         elif self.features.min() >= 0:
@@ -146,7 +145,7 @@ class _Reader:
         elif "bias" in readings:
             scores = readings["bias"]
         else:
-            rows = self._gradient(self.head.weight, seen.update)
+            rows = self._gradient(self.head.weight, self.update)
             scores = -rows.norm(dim=1) if len(rows) > 2 else readings["weight"]
         return nn.functional.one_hot(scores.argmin(), self.head.classes)
 
@@ -159,7 +158,7 @@ class _Reader:
         for name in seen.update.keys() & _names(head):
             if name == head.bias or self.features.min() >= 0:
                 floor = 4 * rounding_error(seen, name, self.count) / head.scale
-                least |= (self._gradient(name, seen.update) < -floor).any(1)
+                least |= (self._gradient(name, self.update) < -floor).any(1)
         if "bias" in evidence.readings and step_count(seen) == 1:
             least = least.maximum((-self.count * evidence.readings["bias"] - 0.01).ceil().long())
         return least if least.sum() <= self.count else torch.zeros_like(least)

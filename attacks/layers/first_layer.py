@@ -11,7 +11,7 @@ from harness.core.errors import InputError
 from harness.models.copying import copy_model
 from harness.observation import Observation
 
-from ..images.gradients import mean_gradient
+from ..images.gradients import mean_gradient, unshifted_update
 from ..images.head import parameter_names, trace
 from ..replay import without_randomness
 from .domain import Domain
@@ -63,12 +63,12 @@ class FirstLayer:
                 f"The update does not hold both a weight and a bias of {call.name!r}, or the layer "
                 "computes its weight from others."
             )
-        self.names = names
+        self.names, update = names, unshifted_update(observation)
         self.weights, self.gradient = (
             torch.column_stack(tuple(parts)).detach().double().cpu()
             for parts in (
                 [self._model.get_parameter(name) for name in names],
-                [mean_gradient(observation, n, domain.count, observation.update) for n in names],
+                [mean_gradient(observation, n, domain.count, update) for n in names],
             )
         )
         if not self.gradient[:, -1].any():

@@ -80,6 +80,9 @@ class ClientAlgorithm(Stage):
 
     personalises: ClassVar[bool] = False
     """Whether its model is meant to be adapted, so that a run measures that unasked."""
+    sends_its_state: ClassVar[bool] = False
+    """Whether a client's state follows from its earlier messages. Behind an exact channel the
+    server then knows it, and so it is in the Observation."""
 
     def client_update(
         self, broadcast: Broadcast, state: Params, examples: Examples, context: ClientContext
@@ -103,6 +106,10 @@ class ClientAlgorithm(Stage):
 
     def initial_extras(self, weights: Params) -> Params:
         """What the server sends beside `weights` in round 1, and each client sends back."""
+        return {}
+
+    def gradient_shift(self, extras: Params, state: Params) -> Params:
+        """A constant that `client_update` adds to each step's gradient. Attacks take it out."""
         return {}
 
     def local_weights(self, model: nn.Module) -> Collection[str]:

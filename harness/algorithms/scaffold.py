@@ -7,7 +7,7 @@ from pydantic import PositiveFloat
 
 from meta import Params
 
-from ..aggregation.aggregator import ServerState
+from ..aggregation.aggregator import Aggregator, Reply, ServerState
 from ..aggregation.mean import Mean, WeightedSum
 from ..channel.messages import Broadcast
 from ..core.registry import SettingError
@@ -23,22 +23,27 @@ class Scaffold(ClientAlgorithm):
     """Control variates, the server's `c` and each client's `c_i`, correct the clients' drift.
 
     A client steps along `gradient - c_i + c`, and sends the change in `c_i` beside its update.
-    That change is the paper's option II, which takes no further gradient.
+    That change is the paper's option II, which takes no further gradient. It travels times the
+    client's steps and rate, in the update's units: otherwise top-k or a clip, which see the two
+    together, would keep only the larger.
 
     Args:
         server_learning_rate: The global step size.
     """
 
+    sends_its_state = True
     server_learning_rate: PositiveFloat = 1.0
 
     def initial_extras(self, weights: Params) -> Params:
         return {name: torch.zeros_like(weight) for name, weight in weights.items()}
 
+    def gradient_shift(self, extras: Params, state: Params) -> Params:
+        return {name: c - state.get(name, 0) for name, c in extras.items()}
+
     def client_update(
         self, broadcast: Broadcast, state: Params, examples: Examples, context: ClientContext
     ) -> ClientResult:
-        c, c_i = broadcast.extras, state or self.initial_extras(broadcast.weights)
-        correction = {name: c[name] - c_i[name] for name in c}
+        c, correction = broadcast.extras, self.gradient_shift(broadcast.extras, state)
 
         def corrected(weights: Params, gradient: Params) -> Params:
             return gradient | {
@@ -47,10 +52,10 @@ class Scaffold(ClientAlgorithm):
             }
 
         update = context.train(broadcast.weights, examples, corrected)
-        steps = len(context.training.schedule(len(examples)))
-        rate = context.training.optimizer.learning_rate
-        change = {name: update[name] / (steps * rate) - c[name] for name in c}
-        return ClientResult(update, change, state={name: c_i[name] + change[name] for name in c})
+        length = _path_length(context.training, len(examples))
+        change = {name: update[name] - length * c[name] for name in c}
+        c_i = {name: state.get(name, 0) + change[name] / length for name in c}
+        return ClientResult(update, change, state=c_i)
 
     def client_training(self, training: LocalTraining) -> LocalTraining:
         why = "SCAFFOLD reads a client's mean gradient from its update"
@@ -63,8 +68,8 @@ class Scaffold(ClientAlgorithm):
             raise SettingError("training.optimizer.learning_rate", f"{why}, so this cannot be 0.")
         return training
 
-    def aggregator(self) -> Mean:
-        return ControlledMean(weighted_by="clients", rate=self.server_learning_rate)
+    def aggregator(self) -> Aggregator:
+        return ControlledMean(rate=self.server_learning_rate)
 
     def refused_settings(self) -> dict[str, str]:
         return {"aggregator": "only SCAFFOLD's own keeps the server's control variate."}
@@ -76,9 +81,29 @@ class Scaffold(ClientAlgorithm):
         return PostProcessing()
 
 
-class ControlledMean(Mean):
-    """Keeps `c` the mean of all clients' variates, whether or not they took part."""
+_Total = tuple[LocalTraining, WeightedSum]
 
-    def finish(self, total: WeightedSum, server: ServerState) -> ServerState:
-        c = {name: c + total.extras[name] / server.clients for name, c in server.extras.items()}
-        return replace(super().finish(total, server), extras=c)
+
+class ControlledMean(Aggregator):
+    """Each client counts once. `c` stays the mean of all variates, absent clients' too."""
+
+    rate: PositiveFloat
+
+    def start(self, server: ServerState) -> _Total:
+        return server.training, WeightedSum.empty(server)
+
+    def add(self, total: _Total, reply: Reply) -> _Total:
+        training, sums = total
+        length = _path_length(training, int(reply.examples))
+        change = {name: tensor / length for name, tensor in reply.extras.items()}
+        return training, sums.add(replace(reply, extras=change), 1)
+
+    def finish(self, total: _Total, server: ServerState) -> ServerState:
+        _, sums = total
+        c = {name: c + sums.extras[name] / server.clients for name, c in server.extras.items()}
+        return replace(Mean(rate=self.rate).finish(sums, server), extras=c)
+
+
+def _path_length(training: LocalTraining, examples: int) -> float:
+    """The paper's `K * eta_l`, which takes a mean gradient to an update."""
+    return len(training.schedule(examples)) * training.optimizer.learning_rate

@@ -8,6 +8,7 @@ from meta import Params
 from ..channel.payload import from_bytes
 from ..core.storage import under_prefix, with_prefix
 from ..observation import Observation
+from ..observation.message import LACKS_STATE, LACKS_WEIGHTS
 from ..observation.received import Received
 from .federation import Federation
 
@@ -21,10 +22,13 @@ def observe(
     """
     examples = federation.draw(received.client, received.round)
     truth, grants = examples.truth(), federation.config.capture.grants
+    held = from_bytes(state)[0] if state else {}
     known: dict[str, Any] = {}
     if not federation.algorithm.only_trains:
         known = {"algorithm": federation.algorithm, "broadcast_extras": received.broadcast.extras}
         known |= {"round": received.round, "client": received.client}
+        if _server_knows_state(federation):
+            known["algorithm_state"] = under_prefix("algorithm", held)
     observation = received.observation(
         federation.new_model(),
         examples.description(),
@@ -33,11 +37,15 @@ def observe(
         labels=truth["labels"] if "labels" in grants else None,
         statistics=received.statistics if "statistics" in grants else None,
         blueprint=federation.blueprint,
-        caveats=tuple(_caveats(federation, received, from_bytes(state)[0] if state else {})),
+        caveats=tuple(_caveats(federation, received, held)),
         local_weights=tuple(name for name in federation.roles.trained if name in federation.local),
         **known,
     )
     return observation, truth | with_prefix("public", federation.data.public_knowledge())
+
+
+def _server_knows_state(federation: Federation) -> bool:
+    return federation.algorithm.sends_its_state and federation.channel.distortion().exact
 
 
 def _caveats(federation: Federation, received: Received, state: Params) -> Iterator[str]:
@@ -48,7 +56,7 @@ def _caveats(federation: Federation, received: Received, state: Params) -> Itera
         yield "The client's optimizer may have had state from earlier rounds, which is private."
     if received.client in federation.byzantine:
         yield "The client is a Byzantine one, and the attack takes it for an honest one."
-    if under_prefix("algorithm", state):
-        yield "The client's algorithm had state from earlier rounds, which the attack lacks."
+    if under_prefix("algorithm", state) and not _server_knows_state(federation):
+        yield LACKS_STATE
     if state and set(federation.local).intersection(federation.roles.trained):
-        yield "The client had trained weights of its own. The attack has their initial values."
+        yield LACKS_WEIGHTS

@@ -62,11 +62,11 @@ def play_round(
         total = aggregator.add(total, Reply(client, answer.examples, update, extras))
         mean.add(changed, answer.examples)
         outcome.metrics.append(answer.metrics)
-        if answer.state is not None:
-            keep_state(client, answer.state)
         if client in captured:
             message = answer.examples, answer.files["update"], statistics | changed
             capture(Received(state.round, client, *message, broadcasts[client], channel))
+        if answer.state is not None:  # After the capture, which reads the state before the round.
+            keep_state(client, answer.state)
 
     if outcome.failures and not outcome.metrics:
         client, why = next(iter(outcome.failures.items()))

@@ -54,8 +54,14 @@ class FlowerAggregator(Aggregator):
     It holds every reply of a round, in float64.
     """
 
+    copies: ClassVar[int] = 3
+    """Of those replies, at the peak: a robust strategy stacks them, and sorts a copy of that."""
+
     @abstractmethod
     def build(self, clients_per_round: int) -> flower.Strategy: ...
+
+    def numbers_held(self, weights: int, replies: int) -> int:
+        return self.copies * weights * replies
 
     def initial_memory(self, server: ServerState, clients_per_round: int) -> _Memory:
         if server.extras:
@@ -64,7 +70,7 @@ class FlowerAggregator(Aggregator):
             )
         values = sum(weight.numel() for weight in server.weights.values())
         check_memory(
-            8 * values * clients_per_round,
+            8 * self.numbers_held(values, clients_per_round),
             f"This strategy holds every reply of a round, and {clients_per_round:,} of them",
             "Lower clients_per_round, or use fedavg, which holds one running sum.",
         )
@@ -144,6 +150,7 @@ class FedAvgM(_Stock):
 
     stock = flower.FedAvgM
     takes_only_the_mean = True
+    copies = 1
     server_learning_rate: PositiveFloat = 1.0
     server_momentum: Fraction = 0.9
 
@@ -154,6 +161,7 @@ class FedAdagrad(_Stock):
 
     stock = flower.FedAdagrad
     takes_only_the_mean = True
+    copies = 1
     eta: PositiveFloat = 0.01
     tau: PositiveFloat = 1e-3
 
@@ -209,6 +217,10 @@ class Krum(_Stock):
     def fewest_replies(self) -> int:
         return 2 * self.num_malicious_nodes + 3
 
+    def numbers_held(self, weights: int, replies: int) -> int:
+        """With the distances between all pairs."""
+        return super().numbers_held(weights, replies) + 4 * replies**2
+
 
 @AGGREGATORS.register("multikrum")
 class MultiKrum(Krum):
@@ -242,6 +254,7 @@ class Bulyan(Krum):
     """
 
     stock = flower.Bulyan  # type: ignore[assignment]
+    copies = 5
 
     def fewest_replies(self) -> int:
         return 4 * self.num_malicious_nodes + 3

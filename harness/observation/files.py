@@ -30,6 +30,7 @@ def write_observation(seen: ObservedMessage, path: Path) -> None:
     tensors |= with_prefix("buffers", _unlisted_buffers(seen.model))
     tensors |= with_prefix("statistics", seen.statistics or {})
     tensors |= with_prefix("broadcast_extras", seen.broadcast_extras)
+    tensors |= with_prefix("algorithm_state", seen.algorithm_state)
     tensors["payload"] = torch.frombuffer(bytearray(seen.payload), dtype=torch.uint8)
     if seen.labels is not None:
         tensors["labels"] = seen.labels
@@ -80,6 +81,7 @@ def read_observation(
             round=int(header.get("round", 1)),
             client=int(header.get("client", 0)),
             broadcast_extras=under_prefix("broadcast_extras", tensors),
+            algorithm_state=under_prefix("algorithm_state", tensors),
             local_weights=tuple(map(str, header.get("local_weights", ()))),
         )
     except InputError as error:

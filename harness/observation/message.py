@@ -22,6 +22,9 @@ from ..models.architecture import Blueprint
 from ..models.state import trainable_parameters, unfrozen
 from ..training.local import Correction, LocalTraining, one_gradient
 
+LACKS_STATE = "The client's algorithm had state from earlier rounds, which the attack lacks."
+LACKS_WEIGHTS = "The client had trained weights of its own. The attack has their initial values."
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ObservedMessage:
@@ -42,6 +45,7 @@ class ObservedMessage:
     round: int = 1
     client: int = 0
     broadcast_extras: Params = field(default_factory=dict, repr=False)
+    algorithm_state: Params = field(default_factory=dict, repr=False)
     local_weights: tuple[str, ...] = ()
     update: Params = field(init=False, repr=False)
     extras: Params = field(init=False, repr=False)
@@ -65,6 +69,8 @@ class ObservedMessage:
         sent = self.channel.receive(self.payload, origin=fingerprint(weights), like=like)
         update, extras = parted({name: t.to(like[name]) for name, t in sent.items()}, weights)
         object.__setattr__(self, "broadcast_extras", broadcast_extras)
+        state = {name: t.to(device) for name, t in self.algorithm_state.items()}
+        object.__setattr__(self, "algorithm_state", state)
         object.__setattr__(self, "update", update)
         object.__setattr__(self, "extras", extras)
         if self.labels is not None:
@@ -113,7 +119,7 @@ class ObservedMessage:
         draws = torch_stream(0, "replayed algorithm")
         context = ClientContext(self.client, self.round, draws, training, train)
         broadcast = Broadcast(weights, self.broadcast_extras)
-        result = self.algorithm.client_update(broadcast, {}, examples, context)
+        result = self.algorithm.client_update(broadcast, self.algorithm_state, examples, context)
         return joined(result.update, result.extras)
 
     def _check_clients(self, clients: tuple[int, ...]) -> None:

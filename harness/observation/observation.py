@@ -47,7 +47,8 @@ class Observation(ObservedMessage):
         clients: For the sum of several clients, how many examples each holds. `update` is then
             their mean, weighted by those numbers, and `inputs` counts the examples of all.
         algorithm: The client's, if it did more than follow `training`. It ran as `client` in
-            `round`, on `broadcast_extras`, with a state of its own that the attacker lacks.
+            `round`, on `broadcast_extras`.
+        algorithm_state: What it started from, if the server can tell that from earlier messages.
         extras: What that algorithm sent beside the update.
         local_weights: The names of the parameters that the client trained and did not send.
     """

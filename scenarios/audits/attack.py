@@ -24,6 +24,7 @@ from harness.core.storage import (
 )
 from harness.models.state import trainable_parameters
 from harness.observation import Observation
+from harness.observation.message import LACKS_STATE, LACKS_WEIGHTS
 
 from ..runs.folder import RunFolder
 from ..runs.records import RESULT, TENSORS, Record, read_record, write_record
@@ -101,7 +102,8 @@ class AttackJob:
             "seconds": time.monotonic() - start,
             "bytes": len(observation.payload),
             "labels_granted": observation.labels is not None,
-            "caveats": unmodelled_distortions(observation.channel),
+            "caveats": unmodelled_distortions(observation.channel)
+            + [said for said in observation.caveats if said in (LACKS_STATE, LACKS_WEIGHTS)],
             "threat_model": threat_model(observation),
             "scores": None,
         }

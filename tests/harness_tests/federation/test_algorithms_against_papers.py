@@ -176,5 +176,5 @@ def with_batch_norm():
 
 
 def test_fedbn(tmp_path):
-    run, federation = both(tmp_path, "fedbn", model=with_batch_norm)
+    run, federation = both(tmp_path, "fedbn", model=with_batch_norm, rounds=6)
     assert_shares_all_but(run, federation, lambda name: name[0] == "1", by_examples=False)

@@ -12,17 +12,18 @@ import harness
 import scenarios
 from harness import InputError, Observation
 from harness.channel.messages import joined
+from harness.federation.checkpoint import Checkpoint
 from harness.federation.federation import Federation
 
 pytestmark = pytest.mark.filterwarnings("ignore:Clients keep some weights")
 each_algorithm = pytest.mark.parametrize(
     "name", ["scaffold", "fednova", "ditto", "fedper", "fedbn"]
 )
-MLP = {"name": "mlp", "widths": [32]}
+MLP = {"name": "mlp", "widths": [128]}
 
 
 def with_batch_norm():
-    layers = nn.Linear(64, 32), nn.ReLU(), nn.BatchNorm1d(32), nn.Linear(32, 10)
+    layers = nn.Linear(64, 128), nn.ReLU(), nn.BatchNorm1d(128), nn.Linear(128, 10)
     return nn.Sequential(nn.Flatten(), *layers)
 
 
@@ -48,25 +49,75 @@ def test_a_message_replays_unless_a_caveat_names_private_state(tmp_path, name):
         replayed, sent = one.replay(federation.draw(*turn)), joined(one.update, one.extras)
         assert replayed.keys() == sent.keys()
         is_exact = all(torch.allclose(replayed[n], t, atol=1e-5) for n, t in sent.items())
-        has_state = was_there and name in ("scaffold", "fedper", "fedbn")
+        has_state = was_there and name in ("fedper", "fedbn")
         assert (is_exact, len(one.caveats)) == (not has_state, has_state)
 
 
-@each_algorithm
-def test_a_first_message_gives_its_batch_away(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "last"), [("scaffold", 3), ("fednova", 3), ("ditto", 3), ("fedper", 3), ("fedbn", 1)]
+)
+def test_a_message_gives_its_batch_away(tmp_path, name, last):
     model = with_batch_norm if name == "fedbn" else MLP
     _, (seen,), federation = captured(
-        tmp_path, name, model=model, rounds=1, max_examples=3, capture={"rounds": [1]}
+        tmp_path, name, model=model, rounds=last, max_examples=3, capture={"rounds": [last]}
     )
-    found, truth = attacks.invert(seen).inputs, federation.draw(0, 1).pixels()
+    found, truth = attacks.invert(seen).inputs, federation.draw(0, last).pixels()
     assert torch.cdist(truth.flatten(1), found.flatten(1)).amin(1).max() < 0.08  # 40 dB
 
 
+def test_the_variate_that_an_attacker_gets_is_the_sum_of_what_was_sent(tmp_path):
+    _, (*earlier, last), _ = captured(tmp_path, "scaffold", rounds=3, capture={"rounds": [1, 2, 3]})
+    sent = {name: sum(one.extras[name] for one in earlier) / 0.1 for name in last.extras}
+    torch.testing.assert_close(last.algorithm_state, sent)
+
+
+@pytest.mark.parametrize("rate", [0.001, 1])
+def test_top_k_shares_its_entries_between_the_update_and_the_variate(tmp_path, rate):
+    training = {"batch_size": 2, "optimizer": {"learning_rate": rate}}
+    settings = {"compressor": "topk", "training": training, "capture": {"rounds": [1]}}
+    _, (seen,), _ = captured(tmp_path, "scaffold", rounds=1, **settings)
+    update, extras = (sum(map(torch.count_nonzero, p.values())) for p in (seen.update, seen.extras))
+    assert abs(update - extras) <= 1 < update
+
+
+@pytest.mark.parametrize(
+    "channel", [{"compressor": "topk"}, {"defences": [{"name": "noise", "std": 0.1}]}]
+)
+def test_behind_a_lossy_channel_a_failed_attack_on_scaffold_proves_nothing(tmp_path, channel):
+    run, (seen,), _ = captured(tmp_path, "scaffold", capture={"rounds": [2]}, **channel)
+    assert not seen.algorithm_state
+    (result,) = scenarios.audit(run, seconds=0.2)
+    assert "state from earlier rounds" in result["caveats"][0]
+
+
+def test_one_clip_and_one_epsilon_cover_scaffolds_update_and_variate(tmp_path):
+    clip, capture = {"name": "clip", "norm": 0.01}, {"rounds": [2]}
+    _, (seen,), _ = captured(tmp_path / "a", "scaffold", defences=[clip], capture=capture)
+    sent = torch.cat([t.flatten() for t in joined(seen.update, seen.extras).values()])
+    assert sent.norm() == pytest.approx(0.01, rel=1e-4)
+    settings = {"defences": [clip, {"name": "noise", "std": 0.1}], "capture": capture}
+    run, (seen,), _ = captured(tmp_path / "b", "scaffold", **settings)
+    assert seen.extras["1.weight"].std() == pytest.approx(0.1, rel=0.05)
+    fedavg = captured(tmp_path / "c", "fedavg", **settings)[0]
+    assert run.rounds()[-1]["epsilon"] == fedavg.rounds()[-1]["epsilon"] > 0
+
+
 @each_algorithm
-def test_a_resumed_run_is_the_unbroken_one(tmp_path, name):
+def test_a_resumed_run_is_the_unbroken_one(tmp_path, monkeypatch, name):
     settings = {"strategy": name, "model": WITH_BATCH_NORM, "clients_per_round": 3}
     settings |= {"personalisation": {}, "rate_decay": 0.9}
-    trained(tmp_path / "a", **settings)
+    commit = Checkpoint.commit
+
+    def die_in_round_3(self, tensors, header):
+        if header["round"] == 3:
+            self._flush()  # The clients' new states are on the disk, and must not count.
+            raise KeyboardInterrupt
+        commit(self, tensors, header)
+
+    monkeypatch.setattr(Checkpoint, "commit", die_in_round_3)
+    with pytest.raises(KeyboardInterrupt):
+        trained(tmp_path / "a", rounds=4, **settings)
+    monkeypatch.undo()
     resumed = scenarios.federate(tiny(rounds=4, **settings), tmp_path / "a", resume=True)
     unbroken = scenarios.federate(tiny(rounds=4, **settings), tmp_path / "b")
     torch.testing.assert_close(weights_of(resumed), weights_of(unbroken), rtol=0, atol=0)
@@ -89,19 +140,23 @@ def test_dittos_message_is_fedavgs_whatever_else_the_client_keeps(tmp_path):
     torch.testing.assert_close(ditto, fedavg, rtol=0, atol=0)
 
 
-def test_ditto_keeps_its_personal_models_under_the_vectorised_engine(tmp_path):
+@each_algorithm
+def test_engines_agree(tmp_path, name):
     with warnings.catch_warnings(action="ignore"):
-        rows = [
-            captured(tmp_path / engine, "ditto", engine=engine)[0].rounds()[-1]
+        one, other = (
+            captured(tmp_path / engine, name, engine=engine, personalisation={})[0]
             for engine in ("sequential", "vectorised")
-        ]
-    assert rows[0]["personal_loss"] == rows[1]["personal_loss"]
+        )
+    torch.testing.assert_close(weights_of(one), weights_of(other))
+    loss = pytest.approx(other.rounds()[-1]["personal_loss"], rel=1e-4)
+    assert one.rounds()[-1]["personal_loss"] == loss
 
 
 @pytest.mark.parametrize("name", ["scaffold", "fednova", "ditto", "fedper"])
 def test_dp_sgd_spends_what_it_does_under_fedavg(tmp_path, name):
     settings = {"max_examples": None, "personalisation": {}}
     settings["training"] = {"batch_size": 150, "rule": "dp-sgd"}
+    settings["model"] = {"name": "mlp", "widths": [4]}
     own, fedavg = (captured(tmp_path / n, n, **settings)[0].rounds()[-1] for n in (name, "fedavg"))
     assert own["epsilon"] == fedavg["epsilon"] > 0
 
@@ -114,6 +169,8 @@ def test_dp_sgd_spends_what_it_does_under_fedavg(tmp_path, name):
         ("scaffold", {"training": {"optimizer": {"learning_rate": 0}}}, "cannot be 0"),
         ("scaffold", {"training": {"proximal_mu": 0.1}}, "proximal_mu: .* be 0"),
         ("scaffold", {"aggregator": "mean"}, "aggregator: .* control variate"),
+        ("scaffold", {"privacy": {"noise_multiplier": 1}}, "privacy: .* needs more"),
+        ("fednova", {"privacy": {"noise_multiplier": 1}}, "privacy: .* needs more"),
         ("fednova", {"training": {"optimizer": "adagrad"}}, "optimizer: FedNova .* Use 'sgd'"),
         ("fednova", {"training": {"proximal_mu": 10}}, "below 1 / the learning rate"),
         ("fednova", {"aggregator": "fedmedian"}, "aggregator: .* would be FedAvg"),

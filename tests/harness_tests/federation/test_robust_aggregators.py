@@ -88,3 +88,16 @@ def test_a_round_must_have_clients_enough(tmp_path, strategy, least):
     assert not (tmp_path / "few").exists()
     run = scenarios.federate(tiny(strategy=strategy, clients=least), tmp_path / "enough")
     assert "caveats" not in run.rounds()[-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "clients"),
+    [("fedadam", 10**6, 200), ("fedmedian", 10**6, 50), ("bulyan", 10**6, 30), ("krum", 1, 10**4)],
+)
+def test_replies_that_cannot_fit_are_refused(monkeypatch, name, weights, clients):
+    monkeypatch.setenv("METAMONKEY_MEMORY_GIB", "1")
+    aggregator = harness.AGGREGATORS.build(name)
+    server = ServerState(0, clients, {"w": torch.ones(weights)})
+    with pytest.raises(harness.InputError, match=f"holds every reply of a round, and {clients:,}"):
+        aggregator.initial_memory(server, clients)
+    assert aggregator.initial_memory(server, clients // 2)
