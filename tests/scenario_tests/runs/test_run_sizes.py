@@ -11,7 +11,10 @@ CHECKPOINTS = "invert --model cnn --weights before.pt --after after.pt"
         ("federate --threads 100000000000", "threads:"),
         ("federate --clients 100000000000", "clients:"),
         ("federate --rounds 100000000000", "rounds:"),
-        ("federate --clients 1000 --model mlp --set model.widths=[20000]", "--clients-per-round"),
+        (
+            "federate --clients 1000 --strategy fedmedian --model mlp --set model.widths=[20000]",
+            "clients_per_round",
+        ),
         ("federate --dataset photos --set dataset.size=100000", "dataset.size:"),
         ("federate --dataset omniglot --set dataset.size=100000", "dataset.size:"),
         ("federate --dataset generated-graph --set dataset.size=1000000000", "dataset.size:"),
