@@ -8,6 +8,7 @@ from victims import gradient_victim, score, small_cnn
 
 import attacks
 from attacks.attack import Budget
+from attacks.images import modality
 from attacks.images.matching import GradientMatching
 from attacks.images.matching.descent import Descent
 from attacks.images.matching.guess import Targets
@@ -51,7 +52,7 @@ def test_a_loss_whose_targets_cannot_be_guessed_keeps_its_images(monkeypatch):
     def loss(outputs, targets):
         return nn.functional.cross_entropy(outputs, targets[:, 2, 1])
 
-    monkeypatch.setattr(choice, "GradientMatching", lambda: GradientMatching(iterations=280))
+    monkeypatch.setattr(modality, "GradientMatching", lambda: GradientMatching(iterations=280))
     labels = torch.ones(1, 3, 2, dtype=torch.long)
     observation, images, _ = gradient_victim(mlp(), 1, labels=labels, loss_fn=loss, channel=NOISE)
     found = attacks.invert(observation)
@@ -67,7 +68,7 @@ def test_the_closed_form_follows_its_seed_alone():
 
 
 def test_comparing_the_attacks_leaves_train_mode_statistics_alone(monkeypatch):
-    monkeypatch.setattr(choice, "GradientMatching", lambda: GradientMatching(iterations=2))
+    monkeypatch.setattr(modality, "GradientMatching", lambda: GradientMatching(iterations=2))
     model = nn.Sequential(*mlp()[:3], nn.Unflatten(1, (6, 10)), nn.BatchNorm1d(6), nn.Flatten())
     observation = gradient_victim(model.append(nn.Linear(60, 4)), 1, channel=NOISE)[0]
     before = copy.deepcopy(observation.model.state_dict())
