@@ -16,7 +16,7 @@ def stages(observation: Observation) -> list[Stage]:
     """All that lies between the client's examples and its message."""
     rule, channel = observation.training and observation.training.rule, observation.channel
     found = rule, observation.algorithm, *channel.defences, channel.compressor
-    return [stage for stage in found if stage is not None]
+    return [stage for stage in found if isinstance(stage, Stage)]
 
 
 def distortion_of(observation: Observation) -> Distortion:

@@ -100,8 +100,9 @@ class TableDomain(Domain[TableInput]):
     @cached_property
     def is_number(self) -> Tensor:
         mask = torch.ones(self.inputs.num_features, dtype=torch.bool)
-        for features in (*self.categories, self.flags):
-            mask[features] = False
+        mask[self.flags] = False
+        for span in self.categories:
+            mask[span] = False
         return mask
 
 

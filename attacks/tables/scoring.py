@@ -152,7 +152,7 @@ def _errors(guess: np.ndarray, truth: np.ndarray) -> np.ndarray:
 def _matched(guess: np.ndarray, truth: np.ndarray) -> tuple[list[int], np.ndarray]:
     """The pairing with the most cells right and, of those that tie, the nearest."""
     costs = np.zeros((len(truth), len(truth)))
-    far = np.finfo(np.float32).max
+    far = float(np.finfo(np.float32).max)
     for own, true in zip(*(np.nan_to_num(t, nan=far).T for t in (guess, truth)), strict=True):
         apart = np.minimum(abs(own - true[:, None]), 1)
         costs += (apart > TOLERANCE) + apart / (2 * truth.size)

@@ -24,9 +24,9 @@ def check_cohort(cohort: Cohort) -> None:
     promise(len(answers) == len(calls), "It must give one answer to each call.")
     for found, expected in zip(answers, map(client, calls), strict=True):
         promise(found.error is None, f"A client failed: {found.error}")
-        updates = (from_bytes(answer.files["update"])[0] for answer in (found, expected))
+        sent, due = (from_bytes(answer.files["update"])[0] for answer in (found, expected))
         promise(
-            found.examples == expected.examples and alike(*updates, 1e-4),  # type: ignore[call-arg]
+            found.examples == expected.examples and alike(sent, due, 1e-4),
             "Each answer must be that of its call's client, in the order of the calls.",
         )
         promise(found.state is not None, "It must hand each client's state back.")

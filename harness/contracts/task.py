@@ -50,6 +50,6 @@ def check_task(task: Task, outputs: Any, targets: Tensor) -> None:
     flipped = task.metrics(predictions.detach().flip(0), targets.flip(0))
     values = torch.tensor([list(metrics.values()), list(flipped.values())], dtype=torch.float64)
     promise(
-        torch.allclose(*values, 1e-4, equal_nan=True),  # type: ignore[call-arg]
+        torch.allclose(values[0], values[1], 1e-4, equal_nan=True),
         "The metrics must not depend on the order of the examples.",
     )

@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.cell_text import LARGEST, MISSING, number, shows_decimal_comma, why_no_number
 from ..core.errors import InputError
 from ..core.memory import check_memory
 from ..core.user_files import read_text
-from .number_text import LARGEST, MISSING, number, shows_decimal_comma, why_no_number
 
 _SEPARATORS = "\t;,| "
 _ROWS_TO_FIND_A_HEADER_IN = 20
@@ -30,11 +30,6 @@ _OTHER_MARK = bytes.maketrans(b",.", b".,")
 
 Rows = dict[int, list[str]]
 """Cells, less any empty last ones, by the number that a spreadsheet shows beside the row."""
-
-
-def column_key(name: str) -> str:
-    """A column's name without its case, spaces and punctuation."""
-    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def read_table(

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -137,7 +137,7 @@ class ServerEnd:
             yield f"The client applied the defences {sender.defences}; the server has {expected}."
         if sender.error_feedback != self._channel.error_feedback:
             yield f"The client has error_feedback={sender.error_feedback}, unlike the server."
-        records = {**content.config_records, **content.metric_records}
+        records: dict[str, Iterable[str]] = {**content.config_records, **content.metric_records}
         records.pop(LEGACY_STATUS, None)
         bare = [key for record in records.values() for key in record if key not in self._count_keys]
         bare += changed

@@ -50,7 +50,7 @@ class ChannelStrategy(ServerEnd, Strategy):
 
     strategy: Strategy
 
-    @functools.wraps(ServerEnd.__init__, assigned=())
+    @functools.wraps(ServerEnd.__init__, assigned=())  # type: ignore[misc]
     def __new__(cls, strategy: Any = None, *arguments: Any, **named: Any) -> Any:
         if isinstance(strategy, LegacyStrategy):
             return LegacyChannelStrategy(strategy, *arguments, **named)

@@ -34,7 +34,8 @@ def audit_table(results: list[dict[str, Any]]) -> Table:
     groups: dict[str, list[dict[str, Any]]] = {}
     for result in filter(lambda result: result.get("audits"), results):
         groups.setdefault(_variant(result, results), []).append(result)
-    rows, notes = [], []
+    rows = []
+    notes: list[str] = []
     for variant, own in groups.items():
         for name in audit_names(own):
             counted, findings = tally(name, own), findings_of(name, own)

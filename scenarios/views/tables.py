@@ -57,7 +57,7 @@ class TableView(View):
 
         lines = []
         for at in range(min(len(found.inputs), _MOST_ROWS)):
-            match = matches[at] if matches else {"match": at, "wrong": ()}
+            match: dict[str, Any] = matches[at] if matches else {"match": at, "wrong": ()}
             if truth and matches:
                 lines.append(line(f"Private {at + 1}", truth["inputs"], truth["labels"], at))
             rebuilt = found.inputs, found.labels, match["match"], match["wrong"]

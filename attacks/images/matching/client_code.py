@@ -26,7 +26,7 @@ def is_differentiable(seen: Observation, model: nn.Module, probe: ImageExamples)
 
     def trial() -> Tensor:
         update = Replay(seen, model=model).unsent(ImageExamples(pixels, probe.labels, probe.inputs))
-        (grad,) = torch.autograd.grad(sum(t.square().sum() for t in update.values()), pixels)
+        (grad,) = torch.autograd.grad([t.square().sum() for t in update.values()], pixels)
         return grad.isfinite().all() & grad.any()
 
     return _holds(trial)

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ...core.cell_text import LARGEST, MISSING, column_key, number, whole_number, why_no_number
 from ...core.errors import InputError, suggest
-from ...data.number_text import LARGEST, MISSING, number, whole_number, why_no_number
-from ...data.table_files import column_key
 
 NO_VALUE = "(missing)"
 

@@ -10,11 +10,12 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ...core.cell_text import column_key
 from ...core.errors import InputError, import_extra
 from ...core.memory import check_memory
 from ...core.user_files import blamed_on
 from ...data.archives import open_archive, usual_names
-from ...data.table_files import column_key, read_table
+from ...data.table_files import read_table
 from .cells import find_column
 from .dataset import PARQUET_SUFFIXES, TableDataset
 

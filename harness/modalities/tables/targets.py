@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from ...core.cell_text import whole_number
 from ...core.errors import InputError
-from ...data.number_text import whole_number
 from ...tasks.classification import MAX_ASSUMED_CLASSES
 from .cells import Cells
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from ....core.cell_text import column_key, whole_number
 from ....core.errors import InputError
-from ....data.number_text import whole_number
-from ....data.table_files import Table, column_key, read_table
+from ....data.table_files import Table, read_table
 
 _ENDS = (
     *(("source", "target"), ("sourceid", "targetid"), ("source", "destination")),

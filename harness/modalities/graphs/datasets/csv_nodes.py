@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from ....core.cell_text import MISSING, column_key, whole_number
 from ....core.errors import InputError, suggest
 from ....data.dataset import SPLIT_NAMES
-from ....data.number_text import MISSING, whole_number
-from ....data.table_files import Table, column_key, read_table
+from ....data.table_files import Table, read_table
 from ....tasks.task import IGNORED
 from .csv_edges import NodeIds
 from .labels import class_numbers

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ....core.cell_text import MISSING, whole_number
 from ....core.errors import InputError
-from ....data.number_text import MISSING, whole_number
 from ....tasks.task import IGNORED
 
 _UNLABELLED = MISSING | {"-1", str(IGNORED)}

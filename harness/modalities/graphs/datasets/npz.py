@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ....core.cell_text import whole_number
 from ....core.errors import InputError
 from ....data.archives import Archive, open_archive
 from ....data.dataset import DATASETS, SPLIT_NAMES, data_root
-from ....data.number_text import whole_number
 from ....data.paths import DataPath, locate
 from ....tasks.task import IGNORED
 from ...images.datasets.files import MAX_SET_BYTES

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch_geometric.data import Data
 
+from ....core.cell_text import number
 from ....core.errors import InputError
 from ....core.memory import check_memory
 from ....core.user_files import blamed_on
-from ....data.number_text import number
 from ....data.table_files import read_table
 from .tu_files import tu_files
 

@@ -1,4 +1,4 @@
-"""Numbers and missing values as the cells of a table spell them."""
+"""Names, numbers and missing values as the cells of a table spell them."""
 
 import math
 import re
@@ -17,6 +17,11 @@ _SCIENTIFIC = re.compile(r"[+-]?\d(\.\d{1,30})?[eE]\+[01]?\d", re.ASCII)
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s]\d{3})+([.,]\d+)?")
 _OTHER_MARK = str.maketrans(",.", ".,")
+
+
+def column_key(name: str) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name.casefold())
 
 
 def number(text: str, decimal: str) -> float:
