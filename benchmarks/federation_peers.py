@@ -1,11 +1,10 @@
-"""The same FedAvg training as a bare PyTorch loop and as a stock Flower app on Ray.
+"""FedAvg as a stock Flower app on Ray.
 
 `python benchmarks/federation_peers.py` runs the Flower app, as `federation_speed.py` does.
 """
 
 import functools
 import sys
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -55,26 +54,6 @@ def train(model: nn.Module, data: Data, epochs: int) -> None:
 def accuracy(model: nn.Module) -> float:
     x, y = digits()[1]
     return (model(x).argmax(1) == y).float().mean().item()
-
-
-def bare_round(epochs: int) -> Callable[[], float]:
-    """A function that runs the next round."""
-    shards, _ = digits()
-    total = sum(len(y) for _, y in shards)
-    server, client = network(), network()
-
-    def run() -> float:
-        start = server.state_dict()
-        mean = {name: torch.zeros_like(tensor) for name, tensor in start.items()}
-        for shard in shards:
-            client.load_state_dict(start)
-            train(client, shard, epochs)
-            for name, tensor in client.state_dict().items():
-                mean[name].add_(tensor, alpha=len(shard[1]) / total)
-        server.load_state_dict(mean)
-        return accuracy(server)
-
-    return run
 
 
 def stock_flower(epochs: int) -> None:
