@@ -5,12 +5,16 @@ from pydantic import PositiveFloat, PositiveInt
 from ..aggregation.mean import Mean
 from ..training import rules
 from ..training.local import LocalTraining
+from ..training.private_per_fedavg import PrivatePerFedAvg
 from .algorithm import ALGORITHMS, ClientAlgorithm, imposed
 
 
 @ALGORITHMS.register("per-fedavg")
 class PerFedAvg(ClientAlgorithm):
-    """Clients follow MAML's gradient, and each counts once in the mean."""
+    """Clients follow MAML's gradient, and each counts once in the mean.
+
+    Under the rule `dp-sgd`, each use of the examples within that gradient is a private step.
+    """
 
     personalises = True
     inner_lr: PositiveFloat = 0.05
@@ -18,6 +22,9 @@ class PerFedAvg(ClientAlgorithm):
     first_order: bool = False
 
     def client_training(self, training: LocalTraining) -> LocalTraining:
+        if type(rule := training.rule) is rules.DPSGD:
+            private = PrivatePerFedAvg(**rule.model_dump(), **dict(self))
+            return training.model_copy(update={"rule": private})
         return imposed(training, rule=rules.PerFedAvg(**dict(self)))
 
     def aggregator(self) -> Mean:

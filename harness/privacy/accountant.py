@@ -84,7 +84,7 @@ class Accountant:
             self._why_not = bypass
         elif per_example and not coupling:
             # The number of examples is sent and sets the steps, so it cannot differ.
-            multiplier = per_example[0].noise_multiplier
+            multiplier, steps = per_example[0].noise_multiplier, steps * per_example[0].per_step
             self.guarantee = Guarantee("example", "zero-out", multiplier, rates, steps)
         elif per_client := _client_multiplier(events):
             once = np.ones_like(steps)

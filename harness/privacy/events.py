@@ -24,9 +24,11 @@ class GaussianNoising(PrivacyEvent):
 @dataclass(frozen=True)
 class SampledGaussianSteps(PrivacyEvent):
     """Each step sums bounded gradients of a Poisson sample of the client's examples, and adds
-    Gaussian noise of `noise_multiplier` times that bound."""
+    Gaussian noise of `noise_multiplier` times that bound. It does so `per_step` times, each with
+    a sample and noise of its own."""
 
     noise_multiplier: float
+    per_step: int = 1
 
 
 @dataclass(frozen=True)

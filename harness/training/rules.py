@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 import meta
 from meta import Params
+from meta.params import Batch
 
 from ..core.errors import InputError
 from ..core.registry import Registry
@@ -48,7 +50,7 @@ class Rule(Stage):
         return (examples.subset(index) for index in schedule)
 
 
-RULES: Registry[Rule] = Registry("rule", Rule)
+RULES: Registry[Rule] = Registry("rule", Rule, built_in="harness.training.private_per_fedavg")
 
 
 @RULES.register("plain")
@@ -140,6 +142,18 @@ class DPSGD(Rule):
     def bind(
         self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
     ) -> StepGradient:
+        self._check(loss, generator)
+        return lambda params, examples: self._noisy_mean(
+            partial(loss, params), loss, params, examples, batch_size, generator
+        )
+
+    def distortion(self) -> Distortion:
+        return Distortion(scaled=True, noise=self.noise_multiplier * self.clip)
+
+    def privacy_event(self) -> SampledGaussianSteps | None:
+        return SampledGaussianSteps(self.noise_multiplier) if self.noise_multiplier else None
+
+    def _check(self, loss: meta.LossGradient, generator: torch.Generator | None) -> None:
         if self.epsilon is not None and generator is not None:
             raise InputError("A target epsilon needs a federation. Give dp-sgd a noise_multiplier.")
         if any(isinstance(m, _BatchNorm) and m.training for m in loss.monkey.modules()):
@@ -148,25 +162,30 @@ class DPSGD(Rule):
                 "them. Use GroupNorm, as with --set model.norm=group, or freeze it in eval mode."
             )
 
-        def rule(params: Params, examples: Examples) -> Params:
-            total = self._clipped_sum(loss, params, examples)
-            if generator is not None:
-                total = noised(total, self.noise_multiplier * self.clip, generator)
-            return {name: tensor / batch_size for name, tensor in total.items()}
+    def _noisy_mean(
+        self,
+        of: Callable[[Batch], Params],
+        loss: meta.LossGradient,
+        params: Params,
+        examples: Examples,
+        batch_size: int,
+        generator: torch.Generator | None,
+    ) -> Params:
+        """The Gaussian mechanism on `of`, a derivative of `loss` at `params`, for each example."""
+        total = self._clipped_sum(of, loss, params, examples)
+        if generator is not None:
+            total = noised(total, self.noise_multiplier * self.clip, generator)
+        return {name: tensor / batch_size for name, tensor in total.items()}
 
-        return rule
-
-    def distortion(self) -> Distortion:
-        return Distortion(scaled=True, noise=self.noise_multiplier * self.clip)
-
-    def privacy_event(self) -> SampledGaussianSteps | None:
-        return SampledGaussianSteps(self.noise_multiplier) if self.noise_multiplier else None
-
-    def _clipped_sum(self, loss: meta.LossGradient, params: Params, examples: Examples) -> Params:
+    def _clipped_sum(
+        self,
+        of: Callable[[Batch], Params],
+        loss: meta.LossGradient,
+        params: Params,
+        examples: Examples,
+    ) -> Params:
         def of_one(inputs: Any, targets: Any) -> Params:
-            return clipped(
-                {n: g.to_dense() for n, g in loss(params, (inputs, targets)).items()}, self.clip
-            )
+            return clipped({n: g.to_dense() for n, g in of((inputs, targets)).items()}, self.clip)
 
         # Buffers that a stacked call updated would hold a value for each example.
         if len(examples) > 1 and not loss.buffers:

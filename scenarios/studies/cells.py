@@ -174,11 +174,8 @@ def _blamed_on_the_file(entries: tuple[Any, ...]) -> Iterator[None]:
     except SettingError as error:
         *_, compressor, defence = entries
         if f"{error.key}.".startswith("training.rule.") and any(map(_is_dp_sgd, _stages(defence))):
-            if setting := error.key.removeprefix("training.rule"):
-                raise SettingError(f"grid.defence{setting}", error.cause) from None
-            raise SettingError(
-                "grid.defence", "dp-sgd would replace the algorithm's rule."
-            ) from None
+            setting = error.key.removeprefix("training.rule")
+            raise SettingError(f"grid.defence{setting}", error.cause) from None
         if (
             isinstance(compressor, Mapping)
             and error.key == "error_feedback"

@@ -67,7 +67,6 @@ def test_a_dry_run_lists_the_cells_and_writes_nothing(copied, command):
         ),
         ('[grid]\ndefence = {name = "none", std = 1}', '"none" takes no settings'),
         ('[grid]\ndefence = {name = "dp-sgd", clip = 0}', "grid.defence.clip: must be"),
-        ('[grid]\ndefence = "dp-sgd"\nalgorithm = "per-fedavg"', "grid.defence: dp-sgd would"),
         ('[grid]\noptimizer = {name = "sgd", optimizer = "adam"}', "either name or optimizer"),
         (
             '[grid]\ncompressor = {name = "quantize", bits = 1, error_feedback = true}',
