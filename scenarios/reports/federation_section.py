@@ -38,7 +38,8 @@ def _privacy_notes(last: dict[str, Any]) -> list[str]:
             "The central epsilon holds for the global models, against anyone who does not know "
             "which clients took part. It is for one client's data being there or not. It gives "
             "nothing against the server, which reads each message before it adds the noise, nor "
-            "against a reader of observations or of a round's counts of clients and bytes."
+            "against a reader of observations, of the checkpoint, which records who took part, or "
+            "of a round's counts of clients and bytes."
         )
     if last["epsilon"] is None and "central_epsilon" not in last:
         return notes

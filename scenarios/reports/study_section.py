@@ -163,7 +163,7 @@ def _cell(run: RunFolder, row: Row, control: Row, axes: list[str]) -> dict[str, 
             f"{main.title}: {rounds}. {second.title}: {own}, beside a baseline of {baseline}."
         )
     if figures.get("no_epsilon"):
-        notes.append(f"There is no epsilon: {figures['no_epsilon']}")
+        notes.append(f"There is no epsilon against the server: {figures['no_epsilon']}")
     title = ", ".join(row["labels"][axis] for axis in axes or row["labels"])
     return row | {"title": title, "notes": notes, "examples": examples}
 

@@ -51,6 +51,7 @@ def study_table(rows: list[Row]) -> Table:
     """Axes that do not vary are left out."""
     axes = varying_axes(rows)
     names = {measures_of(row)[0].title for row in rows if row["measures"]}
+    has_central = any(_central_epsilon(row) is not None for row in rows)
     header = [
         *(
             "#",
@@ -58,11 +59,14 @@ def study_table(rows: list[Row]) -> Table:
             " or ".join(map(metric_title, _metrics(rows))),
             "Personal",
             "Sent",
-            "Epsilon",
+            *(("Local epsilon", "Central epsilon") if has_central else ("Epsilon",)),
         ),
         *(" or ".join(sorted(names)) or "Leakage", "Worst", "Baseline", "Broken", "Verdict"),
     ]
-    body = [[str(row["cell"]), *(row["labels"][a] for a in axes), *_figures(row)] for row in rows]
+    body = [
+        [str(row["cell"]), *(row["labels"][a] for a in axes), *_figures(row, has_central)]
+        for row in rows
+    ]
     return Table("Results", header, body)
 
 
@@ -111,12 +115,16 @@ def with_interval(value: Row | None, show: Callable[[float], str]) -> str:
     return mean if value["ci95"] is None else f"{mean} ± {show(value['ci95']).rstrip('%')}"
 
 
-def _figures(row: Row) -> list[str]:
+def _central_epsilon(row: Row) -> float | None:
+    return (row["figures"] or {}).get("central_epsilon")
+
+
+def _figures(row: Row, has_central: bool) -> list[str]:
     ending = [f"{row['broken']}/{row['messages']}", row["verdict"]]
     if (figures := row["figures"]) is None:
         return [
             f"{len(row['failures'])} of {len(row['runs'])} seeds failed",
-            *[MISSING] * 6,
+            *[MISSING] * (6 + has_central),
             *ending,
         ]
     leakage = [MISSING] * 3
@@ -124,14 +132,37 @@ def _figures(row: Row) -> list[str]:
         show = measures_of(row)[0].show
         others = figures["worst"], figures["baseline"]["mean"]
         leakage = [with_interval(figures["leakage"], show), *map(show, others)]
-    epsilon = figures["epsilon"]
+    epsilons = [_epsilon(figures["epsilon"], figures["privacy_unit"])]
+    if has_central:
+        epsilons.append(_epsilon(_central_epsilon(row), "client"))
     return [
         with_interval(figures["utility"], partial(metric, figures["metric"])),
         with_interval(figures["personal_utility"], partial(metric, figures["metric"])),
         size(figures["bytes_up"]["mean"]),
-        "none" if epsilon is None else f"{rounded_up(epsilon)} ({figures['privacy_unit']})",
+        *epsilons,
         *leakage,
         *ending,
+    ]
+
+
+def _epsilon(epsilon: float | None, unit: str) -> str:
+    return "none" if epsilon is None else f"{rounded_up(epsilon)} ({unit})"
+
+
+def _guarantees(rows: list[Row]) -> list[str]:
+    """Whom each epsilon that the table shows holds against."""
+    meanings = {
+        "epsilon": "The local epsilon is for delta {:g} and the unit shown. It covers the messages "
+        "alone, and holds against the server.",
+        "central_epsilon": "The central epsilon is for delta {:g}. It covers the global models, "
+        "against anyone who does not know which clients took part. It gives nothing against the "
+        "server, whose view the attacks have.",
+    }
+    figures = [row["figures"] for row in rows if row["figures"]]
+    return [
+        meaning.format(delta)
+        for key, meaning in meanings.items()
+        for delta in sorted({own["delta"] for own in figures if own.get(key) is not None})
     ]
 
 
@@ -140,14 +171,10 @@ def caption(rows: list[Row]) -> str:
     varying = varying_axes(rows)
     fixed = [f"{axis} {text}" for axis, text in rows[0]["labels"].items() if axis not in varying]
     seeds = len(rows[0]["runs"])
-    deltas = {row["figures"]["delta"] for row in rows if row["figures"]} - {None}
     sentences = [
         f"Every cell has {', '.join(fixed)}." if fixed else "",
         f"Means over {seeds} seeds, with 95% intervals." if seeds > 1 else "One seed.",
-        *(
-            f"Epsilon is for delta {delta:g} and the unit shown, and covers the messages alone."
-            for delta in sorted(deltas)
-        ),
+        *_guarantees(rows),
         *_by_cells([(f"{CONTENT}: {text}", row["cell"]) for row in rows for text in _caveats(row)]),
     ]
     return " ".join(filter(None, sentences))
@@ -185,6 +212,7 @@ def _flat(row: Row) -> Row:
         "threat_model": " ".join(row["threat_model"]),
         "caveats": " ".join(_caveats(row)),
         "metric": figures.get("metric"),
+        "central_epsilon": _central_epsilon(row),
     }
     if (name := figures.get("metric", "accuracy")) != "accuracy":
         name = f"task_{name}" if name in line else name

@@ -86,6 +86,7 @@ def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
 def _costs(histories: list[list[Row]]) -> Row:
     finals = [lines[-1] for lines in histories]
     spent = max(finals, key=lambda line: math.inf if line["epsilon"] is None else line["epsilon"])
+    central = [line["central_epsilon"] for line in finals if "central_epsilon" in line]
     metric = metric_names(finals[0])[0]
     keys = {"utility": metric, "accuracy": "accuracy"}
     keys |= {f"personal_{name}": f"personal_{key}" for name, key in keys.items()}
@@ -94,6 +95,7 @@ def _costs(histories: list[list[Row]]) -> Row:
         **{name: _interval([line.get(key) for line in finals]) for name, key in keys.items()},
         "bytes_up": _interval([sum(line["bytes_up"] for line in lines) for lines in histories]),
         **{key: spent.get(key) for key in ("epsilon", "delta", "privacy_unit", "no_epsilon")},
+        "central_epsilon": max(central, default=None),
     }
 
 

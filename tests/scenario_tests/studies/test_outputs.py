@@ -2,16 +2,17 @@
 
 import csv
 import json
+import math
 import shutil
 import subprocess
 from statistics import fmean
 
 import pytest
-from scipy import stats
+from scipy import optimize, stats
 from small_study import NASTY
 
 import scenarios
-from scenarios.reports.study_tables import as_latex
+from scenarios.reports.study_tables import as_latex, study_table
 
 
 def test_figures_are_those_of_the_runs(finished):
@@ -59,3 +60,34 @@ def test_greek_in_a_label_becomes_mathematics(finished):
     control, _, row = finished[1]
     labels = row["labels"] | {"defence": "ε≤8,\aΔ"}
     assert r"$\varepsilon$$\leq$8, $\Delta$" in as_latex([control, row | {"labels": labels}])
+
+
+def test_local_and_central_epsilon_stand_apart(tmp_path):
+    federation = {"model": "mlp", "clients": 2, "rounds": 1, "max_examples": 1}
+    config = scenarios.StudyConfig(
+        federation=federation | {"privacy": {"noise_multiplier": 4}, "capture": {"count": 1}},
+        grid={"defence": [[{"name": "clip", "norm": 1}, {"name": "noise", "std": 4}]]},
+        attack={"seconds": 0.1},
+    )
+    rows = scenarios.study(config, tmp_path)
+
+    def gaussian(multiplier):
+        """The exact epsilon of one Gaussian mechanism (Balle and Wang, 2018)."""
+
+        def delta(eps):
+            a, b = 1 / (2 * multiplier), eps * multiplier
+            return stats.norm.cdf(a - b) - math.exp(eps) * stats.norm.cdf(-a - b)
+
+        return pytest.approx(optimize.brentq(lambda eps: delta(eps) - 1e-5, 0, 20), rel=0.01)
+
+    with (tmp_path / "results.csv").open(encoding="utf-8") as file:
+        control, noised = csv.DictReader(file)
+    assert float(control["central_epsilon"]) == float(noised["central_epsilon"]) == gaussian(4)
+    assert (control["epsilon"], float(noised["epsilon"])) == ("", gaussian(2))
+    table = study_table(rows)
+    shown = dict(zip(table.header, table.rows[0], strict=True))
+    assert (shown["Local epsilon"], shown["Central epsilon"]) == ("none", "0.94 (client)")
+    for file in ("report.html", "table.tex"):
+        text = (tmp_path / file).read_text(encoding="utf-8")
+        assert "holds against the server" in text
+        assert "nothing against the server" in text
