@@ -28,7 +28,7 @@ def _absolute(context: Context, key: str) -> Path:
 
 def _config(context: Context) -> FederationConfig:
     given = read_config(_absolute(context, "config")) if context.run_config["config"] else {}
-    for key in given.keys() & {"engine", "ray_address"}:
+    for key in given.keys() & {"engine", "ray_address", "gpu_fraction"}:
         raise InputError(f"{key}: under `flwr run`, Flower's own settings choose this.")
     return FederationConfig(**{"threads": 1, **given, "engine": "ray"})
 

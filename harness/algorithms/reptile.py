@@ -15,3 +15,6 @@ class Reptile(ClientAlgorithm):
 
     def aggregator(self) -> Mean:
         return Mean(weighted_by="clients", rate=self.step_size)
+
+    def refused_settings(self) -> dict[str, str]:
+        return {"aggregator": "Reptile is its aggregator, and with another it would be FedAvg."}

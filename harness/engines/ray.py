@@ -48,7 +48,8 @@ class OnRay(Cohort):
             with ray_session(config.ray_address) as ray:
                 from flwr.simulation import run_simulation
 
-                backend = {"client_resources": resources_of(ray, config.threads, config.device)}
+                needs = resources_of(ray, config.threads, config.device, config.gpu_fraction)
+                backend = {"client_resources": needs}
                 run_simulation(app, nodes, config.clients, backend_config=backend)  # type: ignore[arg-type]
         finally:
             stop.set()
@@ -67,20 +68,36 @@ class RemoteClient:
             _clients.clear()
             load_files(self._config.plugins)
             torch.set_num_threads(self._config.threads or 1)
-            federation = Federation(self._config)
+            device = worker_device(self._config.device)
+            federation = Federation(self._config.model_copy(update={"device": device}))
             if self._digest not in (None, federation.data.digest()):
                 raise InputError("This worker's copy of the dataset differs from the server's.")
             _clients[self._key] = Client(federation)
         return _clients[self._key]
 
 
-def resources_of(ray: ModuleType, threads: int | None, device: str) -> dict[str, int]:
+def worker_device(device: str) -> str:
+    """A Ray worker sees the GPU that it was given and no other, whatever that one's number is."""
+    ray = sys.modules.get("ray")
+    is_given_one = ray is not None and ray.is_initialized() and ray.get_gpu_ids()
+    return "cuda" if is_given_one and _is_gpu(device) else device
+
+
+def _is_gpu(device: str) -> bool:
+    return device.lower().startswith("cuda")
+
+
+def resources_of(
+    ray: ModuleType, threads: int | None, device: str, gpu_fraction: float = 1
+) -> dict[str, float]:
     """What one worker asks of Ray. If no node has that, Ray would wait for ever."""
-    wanted = {"CPU": threads or 1, "GPU": int(device.lower().startswith("cuda"))}
+    wanted = {"CPU": threads or 1, "GPU": gpu_fraction if _is_gpu(device) else 0}
     for resource, count in wanted.items():
         most = max(node["Resources"].get(resource, 0) for node in ray.nodes() if node["Alive"])
         if most < count:
-            raise InputError(f"A worker needs {count} {resource}s, and Ray's nodes have {most:g}.")
+            raise InputError(
+                f"A worker needs {count:g} {resource}s, and Ray's nodes have {most:g}."
+            )
     return {"num_cpus": wanted["CPU"], "num_gpus": wanted["GPU"]}
 
 

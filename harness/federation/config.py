@@ -126,6 +126,7 @@ class FederationConfig(Channel):
         rate_schedule: In place of `rate_decay`: "step" or "cosine".
         augment: Random changes to a client's examples, drawn anew each round.
         downlink: The compressor for what the server sends.
+        gpu_fraction: The share of a GPU that a Ray worker takes, so that several can use one.
     """
 
     dataset: Annotated[Dataset, DATASETS.field()] = Field(default="digits", validate_default=True)
@@ -161,6 +162,7 @@ class FederationConfig(Channel):
     rate_schedule: Annotated[RateSchedule, RATE_SCHEDULES.field()] | None = _added(None)
     augment: tuple[Annotated[Augmentation, AUGMENTATIONS.field()], ...] = _added(())
     downlink: Annotated[Compressor, COMPRESSORS.field()] = _added(Dense())
+    gpu_fraction: Annotated[float, Field(ge=0.001, le=1)] = _added(1.0)
 
     def __init__(self, /, **settings: Any) -> None:
         # First, since the other settings may name what these register.
@@ -185,6 +187,8 @@ class FederationConfig(Channel):
             raise SettingError("capture.rounds", f"the run has only {self.rounds} rounds.")
         if self.ray_address and self.engine != "ray":
             raise SettingError("ray_address", 'this needs engine = "ray".')
+        if self.gpu_fraction < 1 and not (self.engine == "ray" and "cuda" in self.device.lower()):
+            raise SettingError("gpu_fraction", 'this needs engine = "ray" and device = "cuda".')
         if self.batch_norm == "local" and "statistics" in self.capture.grants:
             raise SettingError("capture.grants", "local statistics never reach the server.")
         if self.rate_schedule and self.rate_decay != 1:

@@ -144,7 +144,7 @@ class Federation:
         labelled = is_labelled(self.data.row_labels).numpy()
         self._counts = [int(labelled[rows].sum()) for rows in self.shards]
         self.active = np.flatnonzero(self._counts)
-        self.participation = Participation(config, self.active)
+        self.participation = Participation(self.config, self.active)
         if config.personalisation and not self.measured_clients():
             raise SettingError("personalisation", "no client has examples enough to hold one out.")
 

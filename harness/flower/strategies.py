@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, cast
 
 import numpy as np
 from flwr.app import ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.server.strategy import Strategy as LegacyStrategy
 from flwr.serverapp import Grid
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.exception import AggregationError, InconsistentMessageReplies
@@ -20,7 +21,7 @@ from meta import Params
 from ..aggregation.aggregator import AGGREGATORS, Aggregator, Reply, ServerState
 from ..algorithms.algorithm import imposed
 from ..channel.messages import cast_like
-from ..core.errors import RunError
+from ..core.errors import InputError, RunError
 from ..core.memory import check_memory
 from ..core.registry import SettingError
 from ..training.local import LocalTraining
@@ -311,6 +312,11 @@ class Given(FlowerAggregator):
 
 
 def from_object(value: Any) -> Given | None:
+    if isinstance(value, LegacyStrategy):
+        raise InputError(
+            f"{type(value).__name__} is of Flower's legacy API. Take one from "
+            "flwr.serverapp.strategy, or wrap this one in ChannelStrategy in an app of your own."
+        )
     return Given(strategy=value) if isinstance(value, flower.Strategy) else None
 
 

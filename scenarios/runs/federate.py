@@ -65,7 +65,7 @@ def federate(
     options = {"resume": resume, "overwrite": overwrite, "progress": progress}
     with serving(config, Path(out), callbacks, **options) as server, ExitStack() as stack:
         if tensorboard:
-            log = tensorboard_log(Path(out), server.rounds_done + 1)
+            log = tensorboard_log(Path(out), RunFolder(out).rounds())
             callbacks.insert(0, stack.enter_context(log))
         simulate(server)
     return RunFolder(out)
@@ -103,7 +103,7 @@ def serving(
             facts,
             resume=resume,
             overwrite=overwrite,
-            may_change=("rounds", "engine", "ray_address", "data"),
+            may_change=("rounds", "engine", "ray_address", "gpu_fraction", "data"),
             check_resumed=lambda run: _check_can_continue(run, checkpoint(), config),
         ) as run,
         progress_bar("Training", progress) as advance,

@@ -16,8 +16,10 @@ def import_tensorboard() -> ModuleType:
 
 
 @contextmanager
-def tensorboard_log(folder: Path, first_round: int) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Whatever an interrupted run logged from `first_round` on is hidden, since that is redone."""
+def tensorboard_log(
+    folder: Path, earlier: list[dict[str, Any]]
+) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """It hides what is there and logs the `earlier` lines anew, since a kill can lose one."""
 
     def log(row: dict[str, Any]) -> None:
         for name, value in (row | row.get("client_metrics", {})).items():
@@ -28,7 +30,7 @@ def tensorboard_log(folder: Path, first_round: int) -> Iterator[Callable[[dict[s
                 writer.add_histogram(f"clients/{name}", np.array(known), row["round"])
         writer.flush()
 
-    with import_tensorboard().SummaryWriter(
-        folder / "tensorboard", purge_step=first_round
-    ) as writer:
+    with import_tensorboard().SummaryWriter(folder / "tensorboard", purge_step=1) as writer:
+        for row in earlier:
+            log(row)
         yield log

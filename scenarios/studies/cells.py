@@ -27,6 +27,7 @@ _KEYS = {"algorithm": "strategy", "defence": "defences"}
 _SET_BY_THE_STUDY = {
     "engine": "a study runs each cell embedded. Spread cells with --jobs or --ray-address.",
     "ray_address": "pass --ray-address instead.",
+    "gpu_fraction": "on a Ray cluster, each of a study's runs takes a whole GPU.",
     "plugins": "put this at the top of the file.",
 }
 

@@ -6,13 +6,14 @@ import threading
 import time
 from collections.abc import Generator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from joblib.externals import loky
 
 from harness.core.storage import write_files
-from harness.engines.ray import ray_session, resources_of
+from harness.engines.ray import ray_session, resources_of, worker_device
 
 from .jobs import Job, Outcome
 
@@ -99,6 +100,8 @@ def run_on_ray(jobs: list[Job], runs: Path, address: str, most: int | None) -> F
 
 
 def _run_away_from_home(job: Job, files: Files) -> tuple[Outcome, Files]:
+    if device := job.settings.get("device"):
+        job = replace(job, settings=job.settings | {"device": worker_device(device)})
     with tempfile.TemporaryDirectory(prefix="metamonkey-") as scratch:
         _write_files(Path(scratch), files)
         outcome = job.run(Path(scratch))

@@ -7,10 +7,13 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
+
+from harness.engines.ray import import_ray, ray_session, resources_of, worker_device
 
 pytest.importorskip("ray", reason='needs pip install ".[ray]"')
 pytestmark = pytest.mark.skipif(
@@ -172,3 +175,17 @@ def test_flwr_run_gives_the_embedded_weights(project, embedded):
     code, log = run(project, "flwr", "run", *arguments, cwd=ROOT)
     assert code == 0, log
     assert results(project / "out") == embedded, log
+
+
+def test_workers_share_the_gpu_that_ray_gives_them(project, monkeypatch):
+    """Ray only counts GPUs, so one that is declared will do."""
+    ray = import_ray(local=True)
+    monkeypatch.setattr(ray, "init", partial(ray.init, num_cpus=2, num_gpus=1))
+    with ray_session(None):
+        from flwr.simulation.ray_transport.ray_actor import pool_size_from_resources
+
+        half, whole = (resources_of(ray, 1, "cuda:1", share) for share in (0.5, 1))
+        assert list(map(pool_size_from_resources, (half, whole))) == [2, 1]
+        there = ray.remote(worker_device)
+        assert ray.get(there.options(**half).remote("cuda:1")) == "cuda"
+        assert ray.get(there.remote("cuda:1")) == worker_device("cuda:1") == "cuda:1"

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from federations import tiny, trained, weights_of
+from flwr.server import strategy as legacy
 from flwr.serverapp.strategy import FedAvg
 from safetensors.torch import load_file
 
@@ -138,6 +139,10 @@ def test_clients_start_from_the_compressed_weights_and_the_server_keeps_its_own(
         ({"augment": {"name": "crop", "padding": 8}}, "all of an image"),
         ({"augment": "flip", "dataset": "generated-graph", "model": "gat"}, "applies to images"),
         ({"downlink": "zip"}, "downlink: There is no compressor"),
+        ({"strategy": "reptile", "aggregator": "fedmedian"}, "Reptile is its aggregator"),
+        ({"strategy": legacy.FedAvg()}, "legacy API"),
+        ({"gpu_fraction": 0.5, "engine": "ray"}, "gpu_fraction: this needs"),
+        ({"gpu_fraction": 0.5, "device": "cuda"}, "gpu_fraction: this needs"),
     ],
 )
 def test_a_setting_is_checked_before_training(settings, cause, tmp_path):

@@ -8,7 +8,7 @@ from federations import WITH_BATCH_NORM, tiny, trained, weights_of
 from opacus.accountants import PRVAccountant
 
 import scenarios
-from harness import InputError, Observation
+from harness import FederationConfig, InputError, Observation
 from harness.federation.federation import Federation
 from harness.privacy.epsilon import epsilon, renyi_epsilon
 
@@ -111,6 +111,18 @@ def test_dp_sgd_meets_a_target_for_its_most_exposed_client(tmp_path, command):
     assert 2.96 < last["epsilon"] <= 3
     assert max(spent) == pytest.approx(3, rel=0.02)
     command("federate", "--resume", "--out", tmp_path)
+
+
+@pytest.mark.parametrize("clients", [3, 12])
+def test_a_target_is_met_where_the_partition_decides_the_clients(clients):
+    federation = Federation(
+        FederationConfig(
+            partition=torch.arange(20 * clients).view(clients, 20).tolist(),
+            training={"batch_size": 5, "rule": {"name": "dp-sgd", "epsilon": 3}},
+        )
+    )
+    noise = federation.training.rule.noise_multiplier
+    assert opacus_epsilon(5 / 20, noise, 10 * 4) == pytest.approx(3, rel=0.02)
 
 
 def test_an_adaptive_clip_finds_its_quantile_and_pays_for_the_count(tmp_path):

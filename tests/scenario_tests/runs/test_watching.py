@@ -47,8 +47,9 @@ def test_a_callback_sees_each_round_and_can_stop_the_run(tmp_path):
     assert len(scenarios.federate(config, tmp_path / "a", resume=True, callback=str).rounds()) == 6
 
 
-def test_tensorboard_has_each_round_once_after_a_resume(tmp_path, command):
-    scenarios.federate(tiny(), tmp_path, tensorboard=True)
+@pytest.mark.parametrize("logged_before", [True, False])
+def test_tensorboard_has_each_round_once_after_a_resume(logged_before, tmp_path, command):
+    scenarios.federate(tiny(), tmp_path, tensorboard=logged_before)
     command("federate", "--resume", "--rounds", 4, "--tensorboard", "--out", tmp_path)
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
     rows = scenarios.RunFolder(tmp_path).rounds()
