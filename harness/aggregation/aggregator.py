@@ -58,7 +58,8 @@ class Aggregator(Component):
     """
 
     takes_only_the_mean: ClassVar[bool] = False
-    """Whether one reply that holds the mean update would do as well, as central privacy needs."""
+    """Whether one reply that holds the mean update would do as well, as central privacy needs.
+    A subclass that overrides `add` or `weights_to_send` does not inherit this."""
     needs_replies: ClassVar[bool] = True
     """If so, a round without any is skipped."""
 
@@ -103,6 +104,12 @@ class Aggregator(Component):
 
     def load_memory(self, initial: Any, tensors: Params) -> Any:
         return unpack(tensors)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = vars(cls).keys()
+        if own & {"add", "weights_to_send"} and "takes_only_the_mean" not in own:
+            cls.takes_only_the_mean = False
 
 
 AGGREGATORS: Registry[Aggregator] = Registry(

@@ -104,7 +104,9 @@ class PrivateMean(Aggregator):
         return replace(inner, memory=(clip, inner.memory))
 
     def facts(self, server: ServerState) -> dict[str, Any]:
-        return {"clip": server.memory[0], "central_noise_multiplier": self.noise_multiplier}
+        clip, memory = server.memory
+        own = {"clip": clip, "central_noise_multiplier": self.noise_multiplier}
+        return self.inner.facts(replace(server, memory=memory)) | own
 
     def save_memory(self, memory: tuple[float, Any]) -> tuple[Params, list[str]]:
         tensors, unsaved = self.inner.save_memory(memory[1])

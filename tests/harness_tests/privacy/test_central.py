@@ -9,6 +9,7 @@ from opacus.accountants import PRVAccountant
 
 import scenarios
 from harness import FederationConfig, InputError, Observation
+from harness.aggregation.mean import Mean
 from harness.federation.federation import Federation
 from harness.privacy.epsilon import epsilon, renyi_epsilon
 
@@ -16,6 +17,16 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore::UserWarning:opacus", "ignore::RuntimeWarning:opacus"
 )
 STILL = {"training": {"optimizer": {"learning_rate": 0}}, "model": {"name": "mlp", "widths": [100]}}
+
+
+class Filtering(Mean):
+    def add(self, total, reply):
+        return super().add(total, reply) if reply.examples > 1 else total
+
+
+class Reporting(Mean):
+    def facts(self, server):
+        return {"memory": server.memory}
 
 
 def opacus_epsilon(rate, multiplier, steps):
@@ -66,6 +77,11 @@ def test_noise_has_its_size_in_every_round_even_one_without_clients(tmp_path):
     run = scenarios.federate(config, tmp_path)
     assert min(row["clients"] for row in run.rounds()) == 0
     assert step_of(config, run).std().item() == pytest.approx(2 * 0.1 * 4, rel=0.03)
+
+
+def test_an_aggregator_behind_the_noise_keeps_its_facts(tmp_path):
+    config = tiny(rounds=1, privacy={"noise_multiplier": 1}, strategy=Reporting())
+    assert scenarios.federate(config, tmp_path).rounds()[0]["memory"] is None
 
 
 def test_clients_are_sampled_each_by_itself():
@@ -144,6 +160,7 @@ def test_an_adaptive_clip_finds_its_quantile_and_pays_for_the_count(tmp_path):
         ({"privacy": {"epsilon": 1, "noise_multiplier": 1}}, "privacy: give either"),
         ({"privacy": {"epsilon": 1, "clip_rate": 1}}, "needs a quantile"),
         ({"privacy": {"epsilon": 1}, "strategy": "fedmedian"}, "only a noisy mean"),
+        ({"privacy": {"epsilon": 1}, "strategy": Filtering()}, "only a noisy mean"),
         ({"privacy": {"epsilon": 1}, "model": WITH_BATCH_NORM}, "buffers travel"),
         ({"training": {"rule": {"name": "dp-sgd", "epsilon": 1}}}, "max_examples"),
         ({"training": {"rule": {"name": "dp-sgd", "epsilon": 1, "noise_multiplier": 1}}}, "either"),
