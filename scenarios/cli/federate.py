@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from . import options
-from .output import print_report_path, print_table
+from .output import print_report_path, print_table, printed_log
 from .settings import gather, stored_settings
 
 
@@ -49,6 +49,9 @@ def federate(
     tensorboard: Annotated[
         bool, Option("--tensorboard", help="Also log each round to the run's tensorboard/.")
     ] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Say whether clients run vectorised, and if not, why.")
+    ] = False,
 ) -> None:
     """Train a federation, and save the messages that you choose."""
     flags: dict[str, Any] = {
@@ -85,13 +88,14 @@ def federate(
 
     from ..reports.tables import federation_table
 
-    run = scenarios.federate(
-        harness.FederationConfig(**settings),
-        options.destination(out, "federate"),
-        resume=resume,
-        overwrite=overwrite,
-        progress=True,
-        tensorboard=tensorboard,
-    )
+    with printed_log(verbose):
+        run = scenarios.federate(
+            harness.FederationConfig(**settings),
+            options.destination(out, "federate"),
+            resume=resume,
+            overwrite=overwrite,
+            progress=True,
+            tensorboard=tensorboard,
+        )
     print_table(federation_table(run.rounds()))
     print_report_path(scenarios.write_report(run))

@@ -1,5 +1,8 @@
 """What commands print."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich import box
@@ -30,3 +33,17 @@ def print_table(table: Table) -> None:
 
 def print_report_path(path: Path) -> None:
     print(f"Report: {path.resolve()}")
+
+
+@contextmanager
+def printed_log(shown: bool) -> Iterator[None]:
+    logger = logging.getLogger("metamonkey")
+    handler, level = logging.StreamHandler(), logger.level
+    if shown:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

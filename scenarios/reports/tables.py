@@ -26,6 +26,8 @@ def federation_table(rounds: list[dict[str, Any]]) -> Table:
     if "personal_clients" in last:
         cells["Own data, unadapted"] = metric(names[0], last[f"unadapted_{names[0]}"])
         cells["Own data, adapted"] = metric(names[0], last[f"personal_{names[0]}"])
+    if (key := f"worst_decile_personal_{names[0]}") in last:
+        cells["Worst tenth, adapted"] = metric(names[0], last[key])
     if last["epsilon"] is not None:
         cells["Privacy against the server"] = privacy(last)
     if "central_epsilon" in last:

@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 from federations import tiny, weights_of
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from typer.testing import CliRunner
 
 import scenarios
 from harness.federation import checkpoint
 from harness.federation.federation import Federation
+from scenarios.cli import app
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -78,3 +80,12 @@ def test_a_round_holds_neither_all_replies_nor_all_states(tmp_path, monkeypatch)
 
     peak(2)
     assert peak(60) - peak(6) < 5 * 4 * 75_010
+
+
+def test_the_terminal_shows_the_engines_reason_and_the_worst_adapted_tenth(tmp_path):
+    options = ["--clients", "2", "--rounds", "1", "--strategy", "reptile", "--verbose"]
+    output = CliRunner().invoke(app, ["federate", *options, "--out", str(tmp_path)]).output
+    assert "Clients run one by one: vectorising pays from" in output
+    worst = min(scenarios.RunFolder(tmp_path).rounds()[-1]["client_scores"]["personal_accuracy"])
+    assert "Worst tenth, adapted" in output
+    assert f"{worst:.1%}" in output
