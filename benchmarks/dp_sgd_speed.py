@@ -4,6 +4,7 @@ OMP_NUM_THREADS=1 python benchmarks/dp_sgd_speed.py
 """
 
 import copy
+import time
 import warnings
 from collections.abc import Callable
 
@@ -56,7 +57,9 @@ def compare(name: str) -> list[str]:
     )
     data = TensorDataset(*examples.batch())
     peers = {mode: opacus_epoch(copy.deepcopy(model), data, mode) for mode in ("hooks", "ghost")}
-    times = median_seconds(peers | {"ours": lambda: training.run(model, examples)}, rounds=5)
+    times = median_seconds(
+        peers | {"ours": lambda: training.run(model, examples)}, rounds=5, clock=time.process_time
+    )
     ratio = min(times[mode] for mode in peers) / times["ours"]
     return [name, *(f"{seconds * 1e3:.0f}" for seconds in times.values()), f"{ratio:.2f}"]
 

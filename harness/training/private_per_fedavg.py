@@ -14,6 +14,7 @@ from meta.params import Batch
 from ..modalities.examples import Examples
 from ..privacy.distortion import Distortion
 from ..privacy.events import SampledGaussianSteps
+from .per_example import clipped_sum
 from .rules import DPSGD, RULES, StepGradient
 
 
@@ -49,7 +50,8 @@ class PrivatePerFedAvg(DPSGD):
         def private(of: Callable[[Batch], Params], params: Params, examples: Examples) -> Params:
             if generator is not None:
                 (examples,) = DPSGD.sample(self, examples, [slice(batch_size)], generator)
-            return self._noisy_mean(of, loss, params, examples, batch_size, generator)
+            total = clipped_sum(loss, of, params, examples, self.clip)
+            return self._noisy_mean(total, batch_size, generator)
 
         def rule(params: Params, examples: Examples) -> Params:
             path = []

@@ -2,25 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_serializer, model_validator
-from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
 import meta
 from meta import Params
-from meta.params import Batch
 
 from ..core.errors import InputError
 from ..core.registry import Registry
 from ..modalities.examples import Examples
 from ..privacy.distortion import Distortion, Stage
 from ..privacy.events import SampledGaussianSteps
-from ..privacy.mechanisms import clipped, noised
+from ..privacy.mechanisms import noised
+from .per_example import clipped_sum, factorable_weights
 
 StepGradient = Callable[[Params, Examples], Params]
 
@@ -143,9 +141,17 @@ class DPSGD(Rule):
         self, loss: meta.LossGradient, batch_size: int, generator: torch.Generator | None
     ) -> StepGradient:
         self._check(loss, generator)
-        return lambda params, examples: self._noisy_mean(
-            partial(loss, params), loss, params, examples, batch_size, generator
-        )
+        dense: list[str] | None = None
+
+        def rule(params: Params, examples: Examples) -> Params:
+            nonlocal dense
+            if dense is None and len(examples) > 1:
+                dense = factorable_weights(loss, params, examples)
+            of = partial(loss, params)
+            total = clipped_sum(loss, of, params, examples, self.clip, dense or ())
+            return self._noisy_mean(total, batch_size, generator)
+
+        return rule
 
     def distortion(self) -> Distortion:
         return Distortion(scaled=True, noise=self.noise_multiplier * self.clip)
@@ -162,42 +168,7 @@ class DPSGD(Rule):
                 "them. Use GroupNorm, as with --set model.norm=group, or freeze it in eval mode."
             )
 
-    def _noisy_mean(
-        self,
-        of: Callable[[Batch], Params],
-        loss: meta.LossGradient,
-        params: Params,
-        examples: Examples,
-        batch_size: int,
-        generator: torch.Generator | None,
-    ) -> Params:
-        """The Gaussian mechanism on `of`, a derivative of `loss` at `params`, for each example."""
-        total = self._clipped_sum(of, loss, params, examples)
+    def _noisy_mean(self, total: Params, count: int, generator: torch.Generator | None) -> Params:
         if generator is not None:
             total = noised(total, self.noise_multiplier * self.clip, generator)
-        return {name: tensor / batch_size for name, tensor in total.items()}
-
-    def _clipped_sum(
-        self,
-        of: Callable[[Batch], Params],
-        loss: meta.LossGradient,
-        params: Params,
-        examples: Examples,
-    ) -> Params:
-        def of_one(inputs: Any, targets: Any) -> Params:
-            return clipped({n: g.to_dense() for n, g in of((inputs, targets)).items()}, self.clip)
-
-        # Buffers that a stacked call updated would hold a value for each example.
-        if len(examples) > 1 and not loss.buffers:
-            inputs, targets = examples.batch()
-            if isinstance(inputs, Tensor):
-                with suppress(RuntimeError):  # The loop serves a model that vmap cannot run.
-                    each = torch.vmap(of_one, randomness="different")(
-                        inputs.unsqueeze(1), targets.unsqueeze(1)
-                    )
-                    return {name: tensor.sum(0) for name, tensor in each.items()}
-        total = {name: torch.zeros_like(weight) for name, weight in loss.trainable(params).items()}
-        for at in range(len(examples)):
-            one = of_one(*examples.batch(slice(at, at + 1)))
-            total |= {name: total[name] + grad for name, grad in one.items()}
-        return total
+        return {name: tensor / count for name, tensor in total.items()}
