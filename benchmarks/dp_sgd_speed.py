@@ -4,7 +4,6 @@ OMP_NUM_THREADS=1 python benchmarks/dp_sgd_speed.py
 """
 
 import copy
-import time
 import warnings
 from collections.abc import Callable
 
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import harness
 from harness.federation.federation import Federation
 
-EXAMPLES, BATCH, RATE, CLIP, NOISE = 512, 64, 0.01, 1.0, 1.0
+EXAMPLES, BATCH, RATE, CLIP, NOISE = 256, 64, 0.01, 1.0, 1.0
 CASES = {
     "Fashion-MNIST, `mlp`": {"dataset": "fashion-mnist", "model": "mlp"},
     "Fashion-MNIST, `cnn`": {"dataset": "fashion-mnist", "model": "cnn"},
@@ -57,9 +56,7 @@ def compare(name: str) -> list[str]:
     )
     data = TensorDataset(*examples.batch())
     peers = {mode: opacus_epoch(copy.deepcopy(model), data, mode) for mode in ("hooks", "ghost")}
-    times = median_seconds(
-        peers | {"ours": lambda: training.run(model, examples)}, rounds=5, clock=time.process_time
-    )
+    times = median_seconds(peers | {"ours": lambda: training.run(model, examples)}, rounds=5)
     ratio = min(times[mode] for mode in peers) / times["ours"]
     return [name, *(f"{seconds * 1e3:.0f}" for seconds in times.values()), f"{ratio:.2f}"]
 

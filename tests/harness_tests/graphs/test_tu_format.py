@@ -82,6 +82,7 @@ def test_mutag_is_what_pyg_reads(public_data, tmp_path):
     for graph, start, end in zip(
         graphs, slices["edge_index"], slices["edge_index"][1:], strict=False
     ):
-        assert torch.equal(graph.coalesce().edge_index, data.edge_index[:, start:end])
-        assert torch.equal(graph.edge_attr, data.edge_attr[start:end])
+        in_order = graph.coalesce()
+        assert torch.equal(in_order.edge_index, data.edge_index[:, start:end])
+        assert torch.equal(in_order.edge_attr, data.edge_attr[start:end])
     assert [int(graph.y > 0) for graph in graphs] == data.y.tolist()

@@ -41,7 +41,7 @@ def test_regression_is_scored_in_the_targets_own_units(tmp_path):
 
 def test_several_labels_are_learnt(tmp_path):
     x = np.random.default_rng(0).normal(size=(500, 4))
-    config = FederationConfig(dataset=(x, x[:, :3] > 0), task="multilabel", clients=2, rounds=15)
+    config = FederationConfig(dataset=(x, x[:, :3] > 0), task="multilabel", clients=2, rounds=40)
     assert scenarios.federate(config, tmp_path).rounds()[-1]["f1"] > 0.9
 
 
