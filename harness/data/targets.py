@@ -1,4 +1,4 @@
-"""Group rows by their targets, whether those are classes, real numbers or sets of labels."""
+"""Hold targets, and group rows by them: classes, real numbers or sets of labels."""
 
 import numpy as np
 
@@ -6,6 +6,20 @@ from ..core.errors import InputError
 from ..core.randomness import numpy_stream
 
 _QUANTILE_BINS = 10
+_MOST_ROUNDING = 0.01
+"""In standard deviations of a target."""
+
+
+def in_single_precision(targets: np.ndarray) -> np.ndarray:
+    """Finite real targets as float32, unless that would blur their differences."""
+    single = targets.astype(np.float32)
+    rounding = (single - targets).std(0)
+    if np.any((rounding > _MOST_ROUNDING * targets.std(0)) & (np.ptp(targets, axis=0) > 0)):
+        raise InputError(
+            "The targets lie too close together for their size, as timestamps may: single "
+            "precision would blur them. Subtract a constant from them."
+        )
+    return single
 
 
 def strata(targets: np.ndarray) -> np.ndarray | None:

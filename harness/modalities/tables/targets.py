@@ -7,6 +7,7 @@ import pandas as pd
 
 from ...core.cell_text import whole_number
 from ...core.errors import InputError
+from ...data.targets import in_single_precision
 from ...tasks.classification import MAX_ASSUMED_CLASSES
 from .cells import Cells
 
@@ -15,7 +16,7 @@ def read_numbers(columns: Sequence[Cells]) -> np.ndarray:
     """float32, of shape (rows,) for one column and (rows, columns) for several."""
     for cells in columns:
         _refuse_missing(cells)
-    values = np.column_stack([cells.numbers for cells in columns]).astype(np.float32)
+    values = in_single_precision(np.column_stack([cells.numbers for cells in columns]))
     return values[:, 0] if len(columns) == 1 else values
 
 

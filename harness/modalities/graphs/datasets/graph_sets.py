@@ -16,6 +16,7 @@ from ....core.randomness import numpy_stream
 from ....core.registry import SettingError
 from ....data.dataset import DATASETS, Dataset, data_root
 from ....data.paths import DataPath, locate
+from ....data.targets import in_single_precision
 from ....tasks.classification import Classification
 from ....tasks.task import Task
 from ..graph_level.data import GraphSetData
@@ -97,7 +98,7 @@ class GraphSet(Dataset):
         else:
             given = [*self.train, *(() if self.test is None else self.test)]
         graphs, targets = checked_graphs(given)
-        labels, names = _classes(targets) if task.has_classes else (targets.float(), [])
+        labels, names = _classes(targets) if task.has_classes else (_amounts(targets), [])
         inputs = GraphBatchInput(
             num_features=graphs[0].num_features, num_edge_features=graphs[0].num_edge_features
         )
@@ -125,6 +126,10 @@ def _are_graphs(value: Any) -> bool:
         return False
     is_sequence = isinstance(value, list | tuple | pyg.Dataset | torch.utils.data.Subset)
     return is_sequence and len(value) > 0 and isinstance(value[0], pyg.Data)
+
+
+def _amounts(targets: Tensor) -> Tensor:
+    return torch.from_numpy(in_single_precision(targets.numpy()))
 
 
 def _classes(targets: Tensor) -> tuple[Tensor, Sequence[str]]:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ....core.errors import InputError
 from ....data.dataset import Dataset, LoadedData
+from ....data.targets import in_single_precision
 from ....tasks.classification import Classification
 from ....tasks.task import Task
 from ..data import ImageData, fifth_of
@@ -194,7 +195,7 @@ def _real_targets(parts: Sequence[Part]) -> Tensor:
     values = torch.from_numpy(np.concatenate([targets for _, targets in parts]).astype(np.float64))
     if len(bad := (~values.float().isfinite()).nonzero()):
         raise InputError(f"Example {int(bad[0, 0])} has a target that is NaN or infinite.")
-    return values.float()
+    return torch.from_numpy(in_single_precision(values.numpy()))
 
 
 def class_name(label: object) -> str:

@@ -121,6 +121,8 @@ def _as_array(value: Any, white: float | None, scale: WhiteLevel) -> np.ndarray:
             return white * WhiteLevel(white).levels(value, white_is_zero(value))[None]
         value = to_tensor(as_shown(value, scale, white_is_zero(value)))
     if isinstance(value, torch.Tensor):
-        value = (value.float() if value.is_floating_point() else value).numpy(force=True)
+        # A target keeps its digits until it is checked. Pixels have none to lose.
+        dtype = torch.float64 if value.dim() < 2 else torch.float32
+        value = (value.to(dtype) if value.is_floating_point() else value).numpy(force=True)
     # A copy, since a dataset may fill the same buffer again.
     return np.array(value)
