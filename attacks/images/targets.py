@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils import _pytree as pytree
 
+from harness.tasks.regression import Regression
 from harness.tasks.task import Task
 from meta.params import LossFunction
 
@@ -117,8 +118,10 @@ def _candidates(
                 # An error may tell only on which side of the output the target lies.
                 beside = torch.cat([head.detach().reshape(len(head), -1) for head in heads], 1)
                 start = (beside - errors / 2)[:, : zeros[0].numel()].reshape(shape)
-                found.append((start, 0.0))
-                found.append((_fitted(loss_fn, outputs, errors, start.clone()), 0.0))
+                # A regression with a loss of its own may or may not scale its targets.
+                scaled = [loss_fn.unscaled(start)] if isinstance(loss_fn, Regression) else []
+                for near in (*scaled, start):
+                    found += [(near, 0.0), (_fitted(loss_fn, outputs, errors, near.clone()), 0.0)]
         yield from ((targets, slack) for targets, slack in found if targets.isfinite().all())
 
 

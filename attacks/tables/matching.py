@@ -17,11 +17,13 @@ from harness.observation import Observation
 from meta import Params
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
+from ..client_code import is_differentiable, passes_targets_on
+from ..distortion import alters_training, stages
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments
 from ..images.errors import errors_under, heads_of, joined, linear_loss
 from ..layers.closed_form import mismatch_of
 from ..layers.task_targets import targets_for
-from ..replay import Replay, without_randomness
+from ..replay import BareReplay, Replay, without_randomness
 from ..steps import as_one_step, is_linear, replayable, step_count
 from .descent import EXACT, Distance, Guess, descend
 from .domain import TableDomain
@@ -78,7 +80,7 @@ class TableMatching(Attack):
             rows, labels, mismatch = search.result()
         ignored = [
             *unused_attachments(observation),
-            *unmodelled_channel(observation, is_imitated=True, is_replayed=True),
+            *unmodelled_channel(observation, is_imitated=True, is_replayed=search.replays_errors),
             *left_for_time(observation, replayed),
         ]
         budget.report(1)
@@ -91,6 +93,7 @@ class _Search:
 
     Attributes:
         ends: The best of each restart, with errors for targets.
+        replays_errors: Whether the restarts run the client's algorithm and the defences within.
     """
 
     def __init__(self, observation: Observation, domain: TableDomain, budget: Budget) -> None:
@@ -103,7 +106,9 @@ class _Search:
             distortion = distortion.then(observation.training.rule.distortion())
         self._keeps_scale = is_linear(observation) and not (distortion.scaled or distortion.unknown)
         self._by_angle = Distance(observation.update, ignores_scale=True)
-        self._one_step = Replay(as_one_step(observation), model=self._model, loss_fn=linear_loss)
+        self._replays_labels, self.replays_errors = self._try_client_code()
+        replay = Replay if self.replays_errors else BareReplay
+        self._one_step = replay(as_one_step(observation), model=self._model, loss_fn=linear_loss)
         self._is_linear = is_linear(observation)
         self.ends: list[Guess] = []
         self._final: Guess | None = None
@@ -114,8 +119,7 @@ class _Search:
         for done in range(restarts):
             if done and (budget.elapsed() * (done + 1) / done > deadline or self._is_solved()):
                 break
-            shape = domain.count, domain.inputs.num_features
-            rows = domain.relaxed(0.1 * self._scales * torch.randn(shape).to(self._like))
+            rows = self._first_rows()
             start = Guess(rows, self._first_errors(rows))
             steps = self._progress(iterations, deadline, done / (restarts + 1), 1 / (restarts + 1))
             self.ends.append(start)
@@ -137,7 +141,7 @@ class _Search:
         if targets is None:
             self._final = replace(self._final, distance=pooled.distance)
             return
-        replay = Replay(observation, model=self._model)
+        replay = (Replay if self._replays_labels else BareReplay)(observation, model=self._model)
         distance = Distance(observation.update, ignores_scale=not self._keeps_scale)
         is_free = observation.labels is None and targets.is_floating_point()
         spread = float(targets.std(correction=0)) or float(targets.abs().mean()) if is_free else 0
@@ -158,6 +162,23 @@ class _Search:
         if not labels.is_floating_point() and (labels == UNKNOWN_LABEL).all():
             return rows, labels, min(self._final.distance, 1.0)
         return rows, labels, mismatch_of(self._observation, rows, labels)
+
+    def _try_client_code(self) -> tuple[bool, bool]:
+        """Whether a search can run the client's round on labels, and on errors in their place."""
+        seen, model = as_one_step(self._observation), self._model
+        if not any(map(alters_training, stages(seen))):
+            return True, True
+        rows = self._first_rows()
+        errors, labels = self._first_errors(rows), seen.labels
+        if labels is None:
+            labels = targets_for(seen.loss_fn, model(rows), errors, mismatch=1.0)
+        if labels is None or not is_differentiable(seen, model, rows, labels.to(rows.device)):
+            return False, False
+        return True, passes_targets_on(seen, model, rows, labels.to(rows.device), errors.shape[1])
+
+    def _first_rows(self) -> Tensor:
+        shape = self._domain.count, self._domain.inputs.num_features
+        return self._domain.relaxed(0.1 * self._scales * torch.randn(shape).to(self._like))
 
     def _progress(self, steps: int, deadline: float, before: float, part: float) -> Iterator[float]:
         """From 0 to 1, by the steps or by the time, whichever runs out first."""

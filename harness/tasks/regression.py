@@ -40,8 +40,7 @@ class Regression(Task):
 
     def metrics(self, predictions: Tensor, targets: Tensor) -> dict[str, float]:
         scaled, truth = shaped_like(predictions.double(), targets)
-        mean, std = self._scale(truth)
-        errors = scaled * std + mean - truth
+        errors = self.unscaled(scaled) - truth
         squared, spread = errors.square().mean(0), truth.var(0, correction=0)
         return {
             "rmse": math.sqrt(squared.mean()),
@@ -72,6 +71,11 @@ class Regression(Task):
             "std": self.std or tuple(std.where(std > 0, 1).tolist()),
         }
         return self.model_copy(update=scale)
+
+    def unscaled(self, outputs: Tensor) -> Tensor:
+        """The model's outputs in the targets' own units."""
+        mean, std = self._scale(outputs)
+        return outputs * std + mean
 
     def _scale(self, like: Tensor) -> tuple[Tensor, Tensor]:
         return like.new_tensor(self.mean or 0.0), like.new_tensor(self.std or 1.0)

@@ -17,6 +17,7 @@ from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
+from ...client_code import is_differentiable, passes_targets_on
 from ...distortion import alters_training, compression_error, distortion_of, stages
 from ...replay import BareReplay, approximations, known_differences
 from ...steps import is_linear, step_count
@@ -25,7 +26,6 @@ from ..head_reading import HeadReading, read_head
 from ..labels import recover_labels
 from ..size import Footprint
 from ..targets import binary_labels, explaining_targets, is_cross_entropy
-from .client_code import is_differentiable, passes_targets_on
 from .smoothness import has_kinks
 from .working_model import working_copy
 
@@ -171,7 +171,7 @@ class Problem:
         if not any(map(alters_training, stages(self.observation))):
             return True
         return self._probe is not None and is_differentiable(
-            self.observation, self.model, self._probe
+            self.observation, self.model, *self._probe
         )
 
     @cached_property
@@ -180,16 +180,16 @@ class Problem:
         if not self.replays_labels or not any(map(alters_training, stages(self.observation))):
             return self.replays_labels
         assert self._probe is not None
-        return passes_targets_on(self.observation, self.model, self._probe, sum(self.head_widths))
+        return passes_targets_on(self.observation, self.model, *self._probe, sum(self.head_widths))
 
     @cached_property
-    def _probe(self) -> ImageExamples | None:
-        """Made-up examples, with any labels that the loss accepts."""
+    def _probe(self) -> tuple[Tensor, Tensor] | None:
+        """Made-up pixels, with any labels that the loss accepts."""
         generator = torch.Generator().manual_seed(0)
         pixels, labels = self.noise(generator, spread=0.2), self.labels
         if labels is None:
             labels = self.labels_for(pixels, self.starting_errors(pixels, generator), mismatch=1.0)
-        return None if labels is None else ImageExamples(pixels, labels, self.inputs)
+        return None if labels is None else (pixels, labels)
 
     @property
     def runs_plug_ins(self) -> bool:

@@ -8,7 +8,7 @@ from torch import nn
 import attacks
 from attacks.attack import Budget
 from attacks.tables.surrogate import SurrogateReLU
-from harness import InputError, Observation, TableInput
+from harness import TASKS, Defence, InputError, Observation, TableInput
 from harness.channel.channel import Channel
 
 QUICK = {"name": "table-matching", "restarts": 1, "iterations": 100}
@@ -82,3 +82,46 @@ def test_the_surrogate_changes_only_the_second_derivative(inplace):
     (first,) = torch.autograd.grad(result.sum(), values, create_graph=True)
     torch.testing.assert_close((result, first), (values.relu(), (values > 0).float()))
     assert (torch.autograd.grad(first.sum(), values)[0][values.abs() < 1] > 0).all()
+
+
+class Smoothed(Defence):
+    def defend_batch(self, inputs, targets, generator):
+        return inputs, 0.9 * nn.functional.one_hot(targets, 5) + 0.02
+
+
+class ThroughNumPy(Defence):
+    def defend_batch(self, inputs, targets, generator):
+        return torch.from_numpy(inputs.numpy().round(2)), targets
+
+
+class Halved(Defence):
+    def defend_batch(self, inputs, targets, generator):
+        return inputs / 2, targets
+
+
+@pytest.mark.parametrize("defence", [Smoothed(), ThroughNumPy(), Halved()], ids=repr)
+def test_a_defence_of_the_batch_is_replayed_or_named(defence):
+    (rows, inputs), labels = mixed(3), torch.tensor([0, 2, 4])
+    model = nn.Sequential(nn.Linear(27, 64), nn.ReLU(), nn.Linear(64, 5))
+    batch, targets = defence.defend_batch(rows, labels, None)
+    nn.functional.cross_entropy(model(batch), targets).backward()
+    gradient = {name: weight.grad for name, weight in model.named_parameters()}
+    seen = Observation.from_gradient(model, gradient, inputs, channel=Channel(defences=[defence]))
+    found = attacks.invert(seen, method=QUICK | {"restarts": 3})
+    assert attacks.score_table(found, rows, labels, pool=mixed(200)[0])["cell_accuracy"] > 0.85
+    assert bool(found.details["ignored"]) != isinstance(defence, Halved)
+
+
+class Huber(TASKS["regression"]):
+    def loss(self, outputs, targets):
+        return nn.functional.huber_loss(outputs[:, 0], (targets - self.mean[0]) / self.std[0])
+
+
+def test_targets_come_back_in_their_units_under_a_loss_that_flattens():
+    (rows, inputs), targets = numbers(3), torch.tensor([185e3, 204e3, 220e3])
+    model = nn.Sequential(nn.Linear(12, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU())
+    model, task = model.append(nn.Linear(64, 1)), Huber(mean=2e5, std=5e4)
+    task(model(rows), targets).backward()
+    gradient = {name: weight.grad for name, weight in model.named_parameters()}
+    found = attacks.invert(Observation.from_gradient(model, gradient, inputs, loss_fn=task))
+    torch.testing.assert_close(found.labels.sort().values, targets, atol=500, rtol=0)

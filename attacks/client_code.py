@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from harness.core.randomness import borrowed_torch_generator
-from harness.modalities.images.examples import ImageExamples
 from harness.observation import Observation
 
-from ...replay import Replay
-from ...stand_in import norm
+from .layers.domain import domain_of
+from .replay import Replay
+from .stand_in import norm
 
 _ROUNDING = 1e-4
 
 
 @torch.enable_grad()
-def is_differentiable(seen: Observation, model: nn.Module, probe: ImageExamples) -> bool:
-    """Whether the client's round has a derivative by the pixels."""
-    pixels = probe.images.clone().requires_grad_()
+def is_differentiable(seen: Observation, model: nn.Module, values: Tensor, labels: Tensor) -> bool:
+    """Whether the client's round has a derivative by the values of these made-up examples."""
+    values = values.clone().requires_grad_()
 
     def trial() -> Tensor:
-        update = Replay(seen, model=model).unsent(ImageExamples(pixels, probe.labels, probe.inputs))
-        (grad,) = torch.autograd.grad([t.square().sum() for t in update.values()], pixels)
+        update = Replay(seen, model=model).unsent(domain_of(seen.inputs).examples(values, labels))
+        (grad,) = torch.autograd.grad([t.square().sum() for t in update.values()], values)
         return grad.isfinite().all() & grad.any()
 
     return _holds(trial)
@@ -34,22 +34,22 @@ def is_differentiable(seen: Observation, model: nn.Module, probe: ImageExamples)
 
 @torch.no_grad()
 def passes_targets_on(
-    seen: Observation, model: nn.Module, probe: ImageExamples, width: int
+    seen: Observation, model: nn.Module, values: Tensor, labels: Tensor, width: int
 ) -> bool:
     """Whether the loss alone reads the targets, so that `width` errors can replace each."""
     generator = torch.Generator().manual_seed(0)
-    rows = torch.randn(len(probe), width, generator=generator).to(probe.images)
+    rows = torch.randn(len(values), width, generator=generator).to(values)
 
     def loss_by_row(outputs: Any, taken: Tensor) -> Tensor:
-        return seen.loss_fn(outputs, probe.labels[(taken[:, None] - rows).norm(dim=2).argmin(1)])
+        return seen.loss_fn(outputs, labels[(taken[:, None] - rows).norm(dim=2).argmin(1)])
 
     def update(loss_fn: Any, targets: Tensor) -> dict[str, Tensor]:
         with borrowed_torch_generator(0, rows.device):
-            examples = ImageExamples(probe.images, targets, probe.inputs)
+            examples = domain_of(seen.inputs).examples(values, targets)
             return Replay(seen, model=model, loss_fn=loss_fn).unsent(examples)
 
     def trial() -> Tensor:
-        real, replaced = update(None, probe.labels), update(loss_by_row, rows)
+        real, replaced = update(None, labels), update(loss_by_row, rows)
         return norm({name: t - replaced[name] for name, t in real.items()}) <= _ROUNDING * norm(
             real
         )
