@@ -190,7 +190,9 @@ def _is_verified(layer: FirstLayer, factors: LowRank, split: _Split) -> bool:
     domain, values = layer.domain, layer.values(split.features[:, :-1])
     if factors.residual > 0.01 or not domain.is_possible(values):
         return False
-    if domain.is_unmixed(values):
+    # An example with a small error can take up a trace of another, which projecting would hide.
+    trace = (values - domain.projected(values)).abs().max()
+    if domain.is_unmixed(values) and trace <= 1e-4 + 100 * factors.residual:
         return True
     if factors.rank < domain.count and factors.residual > 1e-4:
         return False

@@ -21,9 +21,7 @@ def assert_exact(observation, rows, labels, atol=2e-3):
 def test_eight_rows_and_their_targets_are_exact(table, training, widths, task):
     rows, inputs = table(8)
     observation, labels = victim(rows, inputs, task, widths, training=training)
-    # A difference of float32 weights keeps fewer digits than a gradient.
-    atol = 2e-3 if training is None else 1e-2
-    assert assert_exact(observation, rows, labels, atol).mismatch < 1e-6
+    assert assert_exact(observation, rows, labels).mismatch < 1e-6
 
 
 def test_rows_in_raw_units_are_not_clamped():
