@@ -61,3 +61,9 @@ def test_a_newer_format_is_refused_by_name(run, refused):
     assert "format_version 2" in refused("federate", "--overwrite", "--out", run.path)
     with pytest.raises(PayloadError, match="format_version 2"):
         build_compressor("dense").decompress(to_bytes({"w": torch.ones(1)}, format_version=2))
+
+
+def test_a_submodule_that_the_released_manual_imports_is_kept():
+    from harness.training.examples import ImageExamples
+
+    assert ImageExamples is harness.ImageExamples

@@ -95,14 +95,13 @@ def mlp(classes):
 @pytest.fixture
 def captured(tmp_path, monkeypatch):
     """A client's message, with the pixels and targets behind it."""
-    for registry in (harness.DEFENCES, ALGORITHMS):
-        monkeypatch.setattr(registry, "_registered", dict(registry._classes))
+    monkeypatch.setattr(harness.DEFENCES, "_registered", dict(harness.DEFENCES._classes))
+    monkeypatch.setitem(ALGORITHMS._registered, "corrected", Corrected)
 
     def capture(kind="classes", model=cnn, count=1, **settings):
         for defence in settings.get("defences", ()):
             if isinstance(defence, harness.Defence):
                 harness.DEFENCES.register(type(defence).__name__)(type(defence))
-        ALGORITHMS.register("corrected")(Corrected)
         config = harness.FederationConfig(
             dataset=Pictures(kind=kind),
             task="classification" if kind == "classes" else kind,

@@ -120,7 +120,7 @@ def test_a_round_is_one_gradient_step_on_the_graph_without_its_cut_edges(tmp_pat
 VARIANTS = {
     **{name: {"training": {"optimizer": name}} for name in OPTIMIZERS},
     **{name: {"compressor": name} for name in COMPRESSORS},
-    **{name: {"strategy": name} for name in STRATEGIES},
+    **{name: {"strategy": name} for name in STRATEGIES if name != "fedbn"},  # It needs BatchNorm.
     "noise": {"defences": NOISE},
     "batches": {"training": {"batch_size": 2, "epochs": 2}, "max_examples": 3},
 }
@@ -134,7 +134,7 @@ def test_every_component_trains_on_a_graph(tmp_path, name):
     assert (row["clients"], row["failures"]) == (3, {})
     assert row["loss"] > 0
     assert not torch.equal(weights_of(run)["conv1.lin.weight"], start["conv1.lin.weight"])
-    assert ("personal_accuracy" in row) == (name in ("per-fedavg", "reptile"))
+    assert ("personal_accuracy" in row) == (name in ("per-fedavg", "reptile", "ditto", "fedper"))
 
 
 def test_dp_sgd_runs_and_claims_no_epsilon(tmp_path):

@@ -41,8 +41,8 @@ def test_an_interrupted_study_resumes(finished, refused, tmp_path, monkeypatch):
     )
     commit = Server._commit
 
-    def stop_in_the_second_run(server, server_round, outcome):
-        commit(server, server_round, outcome)
+    def stop_in_the_second_run(server):
+        commit(server)
         if server.federation.config.seed == 1:
             raise KeyboardInterrupt
 
