@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 import attacks
+import harness
 import scenarios
 from harness import Observation, PayloadError, build_compressor
 from harness.channel.payload import to_bytes
