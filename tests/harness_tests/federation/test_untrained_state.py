@@ -74,9 +74,12 @@ def test_a_constant_changes_no_epsilon_byte_or_weight(constant, privacy, tmp_pat
     plain = scenarios.federate(tiny(model=Flat, rounds=1, **privacy), tmp_path / "a")
     run = scenarios.federate(tiny(model=holding(constant), rounds=1, **privacy), tmp_path / "b")
     (row,) = plain.rounds()
-    assert run.rounds() == [row | {"train_loss": pytest.approx(row["train_loss"])}]
+    # A model with a buffer is not batched, so its sums round differently.
+    losses = {name: pytest.approx(row[name]) for name in ("loss", "train_loss")}
+    assert run.rounds() == [row | losses]
     assert row["epsilon"] > 0
-    torch.testing.assert_close(weights_of(run)["constant"], constant, equal_nan=True)
+    expected = {**weights_of(plain), "constant": constant}
+    torch.testing.assert_close(dict(weights_of(run)), expected, equal_nan=True)
 
 
 @pytest.mark.parametrize("affine", [True, False])
