@@ -42,7 +42,9 @@ def clipped_sum(
     trained = loss.trainable(params)
     zeros = {name: torch.zeros_like(weight) for name, weight in trained.items()}
     if _can_stack(loss, trained, examples):
-        each = partial(_factored, loss, params, dense) if dense else lambda one: (of(one), {})
+        each: Derivative = (
+            partial(_factored, loss, params, dense) if dense else lambda one: (of(one), {})
+        )
         held = sum(weight.numel() for name, weight in trained.items() if name not in dense)
         size = max(_NUMBERS_IN_A_STACK // max(held, 1), 2)
         with suppress(RuntimeError):  # The loop serves a model that vmap cannot run.
