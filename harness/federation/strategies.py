@@ -5,7 +5,7 @@ from typing import Any
 from ..aggregation.aggregator import AGGREGATORS, Aggregator
 from ..algorithms.algorithm import ALGORITHMS, ClientAlgorithm
 from ..core.registry import Registry
-from ..flower.strategies import from_object
+from ..flower.aggregator import from_object
 
 Strategy = ClientAlgorithm | Aggregator
 STRATEGIES: Registry[Any] = Registry(

@@ -13,13 +13,13 @@ from meta import Params
 
 from ..channel.messages import MeanStatistics, cast_like
 from ..observation.received import Received
+from .inspection import strategy_caveats
 from .internals import as_failure
 from .layout import Sent
 from .legacy import LegacyChannelStrategy
 from .mod import set_server_round
 from .records import to_record, to_tensors
 from .server_end import ServerEnd
-from .strategies import strategy_caveats
 
 
 class ChannelStrategy(ServerEnd, Strategy):
