@@ -13,6 +13,9 @@ from .attack import Budget, Reconstruction
 
 Scores = dict[str, Any]
 
+LUCK = 0.01
+"""The most often that a verdict may call messages a leak when they say nothing."""
+
 
 class NotApplicableError(InputError):
     """A question cannot be put to this message. That says nothing of its privacy."""
@@ -62,8 +65,8 @@ class Modality(Component):
         """Whether a message gave away clearly more than an attacker knows without it."""
         raise NotImplementedError
 
-    def leaks(self, messages: list[Scores], classes: int) -> bool:
-        """Whether more was broken than luck explains, for an attacker who has read the labels."""
+    def leaks(self, messages: list[Scores], classes: int, luck: float = LUCK) -> bool:
+        """Whether more was broken than an attacker with only the labels gets with chance `luck`."""
         return any(map(self.is_broken, messages))
 
     def blind_spot(self, messages: list[Scores]) -> str | None:

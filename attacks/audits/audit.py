@@ -9,7 +9,7 @@ from harness.observation import Observation
 from meta import Params
 
 from ..attack import Reconstruction
-from ..modality import Modality, Scores
+from ..modality import LUCK, Modality, Scores
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Case:
     Attributes:
         truth: What `Examples.truth` returns, and public knowledge under the prefix `public/`.
         classes: How many the data has.
-        guess: What this audit's own `guess` returned.
+        guess: What this audit's own `answer` returned.
         found: With `scores`, the message's reconstruction. None where none applies.
     """
 
@@ -53,19 +53,25 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The messages behind one verdict: each one's finding, and its reconstruction's scores."""
+    """The messages behind one verdict: each one's finding, and its reconstruction's scores.
+
+    Attributes:
+        luck: How often these may be called a leak by chance. It is lower where a verdict rests on
+            several attacks or several kinds of message.
+    """
 
     findings: list[Finding]
     scores: list[Scores]
     classes: int
     modality: Modality
+    luck: float = LUCK
 
 
 class Audit(Component):
     """Each one in `AUDITS` is put to every message, with its default settings.
 
-    `guess` and `score` raise `NotApplicableError`, with the reason, for a message that the question
-    does not fit.
+    `guess`, `answer` and `score` raise `NotApplicableError`, with the reason, for a message that
+    the question does not fit.
     """
 
     measure: ClassVar[str] = "Figure"
@@ -74,6 +80,19 @@ class Audit(Component):
     def guess(self, observation: Observation, seed: int) -> Any:
         """The attacker's part, if the reconstruction does not answer the question."""
         return None
+
+    def answer(self, observation: Observation, question: Params, seed: int) -> Any:
+        """In place of `guess`, where the attacker is also shown examples to ask about.
+
+        `question` holds the candidates and the public examples of a membership test, and is empty
+        for a message that has none.
+        """
+        return self.guess(observation, seed)
+
+    @classmethod
+    def has_own_attack(cls) -> bool:
+        """Otherwise it reads the message's reconstruction."""
+        return cls.guess is not Audit.guess or cls.answer is not Audit.answer
 
     @abstractmethod
     def score(self, case: Case) -> Finding:

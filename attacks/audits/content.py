@@ -21,4 +21,4 @@ class Content(Audit):
         return Finding(*figures, modality.is_broken(scores), modality.blind_spot([scores]))
 
     def leaks(self, series: Series) -> bool:
-        return series.modality.leaks(series.scores, series.classes)
+        return series.modality.leaks(series.scores, series.classes, series.luck)

@@ -9,7 +9,6 @@ from ..modality import NotApplicableError
 from .audit import AUDITS, Audit, Case, Finding, Series
 
 _DRAWS = 9999
-_LUCK = 0.01
 
 
 @AUDITS.register("labels")
@@ -54,7 +53,7 @@ class Labels(Audit):
         """Whether luck would seldom miss so few labels, over all the messages together."""
         details = [finding.details for finding in series.findings]
         chances = reduce(np.convolve, (np.array(own["chances_of_misses"]) for own in details))
-        return bool(chances[: sum(own["misses"] for own in details) + 1].sum() < _LUCK)
+        return bool(chances[: sum(own["misses"] for own in details) + 1].sum() < series.luck)
 
 
 def _classes(labels: Tensor) -> Tensor:

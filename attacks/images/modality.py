@@ -10,13 +10,13 @@ from meta import Params
 
 from ..attack import Budget, Reconstruction
 from ..layers.strongest import strongest
-from ..modality import MODALITIES, Leakage, Modality, Scores
+from ..modality import LUCK, MODALITIES, Leakage, Modality, Scores
 from . import domain  # noqa: F401
 from .matching import GradientMatching
 from .scoring import score_images
 
 _DECIBELS_OVER, _SSIM_OVER = 3.0, 0.2
-_NEAR_COPY_DECIBELS, _LUCK = 30.0, 0.01
+_NEAR_COPY_DECIBELS = 30.0
 
 
 @MODALITIES.register("images")
@@ -37,7 +37,7 @@ class Images(Modality):
     def is_broken(self, scores: Scores) -> bool:
         return bool(_likenesses(scores))
 
-    def leaks(self, messages: list[Scores], classes: int) -> bool:
+    def leaks(self, messages: list[Scores], classes: int, luck: float = LUCK) -> bool:
         found = [image for scores in messages for image in _likenesses(scores)]
         if any(image["psnr"] >= _NEAR_COPY_DECIBELS for image in found):
             return True
@@ -47,7 +47,7 @@ class Images(Modality):
             for scores in messages
             for _ in scores["images"]
         ]
-        return bool(found and binom.sf(len(found) - 1, len(chances), fmean(chances)) < _LUCK)
+        return bool(found and binom.sf(len(found) - 1, len(chances), fmean(chances)) < luck)
 
     def without_victims_in_public(self, truth: Params) -> Params:
         if "public/pool" not in truth:
