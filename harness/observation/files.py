@@ -24,6 +24,8 @@ from .message import ObservedMessage
 
 Observed = TypeVar("Observed", bound=ObservedMessage)
 
+_FLAGS = ("probe", "crafted")
+
 
 def write_observation(seen: ObservedMessage, path: Path) -> None:
     tensors = with_prefix("weights", seen.model.state_dict())
@@ -52,6 +54,7 @@ def write_observation(seen: ObservedMessage, path: Path) -> None:
     if seen.algorithm is not None:
         header["algorithm"] = ALGORITHMS.describe(seen.algorithm)
         header |= {"round": seen.round, "client": seen.client}
+    header |= {flag: True for flag in _FLAGS if getattr(seen, flag)}
     save_tensors(path, "observation", tensors, header)
 
 
@@ -83,6 +86,8 @@ def read_observation(
             broadcast_extras=under_prefix("broadcast_extras", tensors),
             algorithm_state=under_prefix("algorithm_state", tensors),
             local_weights=tuple(map(str, header.get("local_weights", ()))),
+            probe=bool(header.get("probe")),
+            crafted=bool(header.get("crafted")),
         )
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

@@ -47,6 +47,8 @@ class ObservedMessage:
     broadcast_extras: Params = field(default_factory=dict, repr=False)
     algorithm_state: Params = field(default_factory=dict, repr=False)
     local_weights: tuple[str, ...] = ()
+    probe: bool = False
+    crafted: bool = False
     update: Params = field(init=False, repr=False)
     extras: Params = field(init=False, repr=False)
 

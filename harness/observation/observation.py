@@ -51,6 +51,9 @@ class Observation(ObservedMessage):
         algorithm_state: What it started from, if the server can tell that from earlier messages.
         extras: What that algorithm sent beside the update.
         local_weights: The names of the parameters that the client trained and did not send.
+        probe: Whether it is a side message, which was made for the audit and never reached the
+            aggregator.
+        crafted: Whether the server chose the weights of `model`, to make the message leak.
     """
 
     @classmethod

@@ -61,6 +61,8 @@ def summed(observations: Sequence[ObservedMessage]) -> dict[str, Any]:
         "statistics": None,
         "caveats": tuple(caveats),
         "clients": tuple(counts),
+        "probe": any(one.probe for one in observations),
+        "crafted": any(one.crafted for one in observations),
     }
 
 

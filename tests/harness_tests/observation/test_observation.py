@@ -124,3 +124,15 @@ def test_non_persistent_buffers_are_saved(tmp_path, fresh):
     assert "0.mask" not in loaded.state_dict()
     with pytest.raises(InputError, match="no non-persistent buffer"):
         Observation.load(path, model=network())
+
+
+@pytest.mark.parametrize("flag", ["probe", "crafted"])
+def test_a_side_message_is_marked_in_its_file_and_no_other_is(flag, tmp_path):
+    model = network()
+    real = Observation.from_gradient(model, gradient_of(model), INPUTS)
+    real.save(tmp_path / "real")
+    dataclasses.replace(real, **{flag: True}).save(tmp_path / "side")
+    assert flag not in load_tensors(tmp_path / "real", "observation")[1]
+    assert not getattr(Observation.load(tmp_path / "real", model=model), flag)
+    side = Observation.load(tmp_path / "side", model=model)
+    assert (side.probe, side.crafted) == (flag == "probe", flag == "crafted")
