@@ -1,0 +1,5 @@
+"""The weights that a malicious server sends, so that one layer sorts a client's examples."""
+
+from .weights import craft
+
+__all__ = ["craft"]

@@ -1,0 +1,193 @@
+"""Turn a linear layer into the bins of Fowl et al., without changing the architecture."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from meta import Params, optim
+
+from ..core.errors import InputError
+from ..core.randomness import borrowed_torch_generator, derive_seed
+from ..modalities.examples import Examples
+from ..models.copying import copy_model
+from ..models.state import for_training, trainable_parameters
+from ..training.local import LocalTraining
+from ..training.optimizers import build_twin
+from .layers import NEEDS, LinearCall, linear_calls, suitable_pair
+
+FEWEST_PUBLIC = 16
+_MOST_PUBLIC, _BATCH, _MOST_KNOTS, _MOST_OUTPUTS = 2048, 64, 33, 1000
+_OPEN = 0.1
+"""The next layer's bias, which holds any ReLU after it open."""
+_SWAY = 0.01
+"""About how far the bins move the model's outputs, which so hardly depend on the example."""
+_AMPLIFIED = 100.0
+_BALANCE = 3.0
+
+
+def craft(
+    model: nn.Module,
+    public: Examples,
+    training: LocalTraining | None = None,
+    seed: int = 0,
+    *,
+    count: int | None = None,
+) -> Params:
+    """Values for the trained weights of `model`, under which its update gives examples away.
+
+    Every unit of one linear layer measures the same random projection, and opens at its own public
+    quantile. The next layer treats all units alike. So the updates of two adjacent units differ by
+    just the examples that fall between their thresholds. `model` itself is left as it is.
+
+    Args:
+        model: Has two linear layers with only a ReLU between them. The earliest such pair is used.
+        public: Images or rows like the client's. Their labels are not used.
+        training: How the client will train. None means that it sends one gradient.
+        seed: Fixes the projection.
+        count: The most examples that a client holds, if known. Weights for a client that takes
+            a single step amplify its examples, and so withstand much more noise.
+
+    Raises:
+        InputError: The model has no such layers, or the public examples are too few or all alike.
+
+    Example:
+        >>> from harness import TableExamples, TableInput
+        >>> model = nn.Sequential(nn.Linear(8, 100), nn.ReLU(), nn.Linear(100, 2))
+        >>> public = TableExamples(torch.randn(500, 8), torch.zeros(500), TableInput(8))
+        >>> model.load_state_dict(craft(model, public), strict=False)
+        <All keys matched successfully>
+
+    Fowl et al., "Robbing the Fed: Directly Obtaining Private Data in Federated Learning with
+    Modified Models", 2022.
+    """
+    _check(public, count)
+    model = for_training(copy_model(model))
+    like = next(model.parameters(), torch.empty(0))
+    with borrowed_torch_generator(derive_seed(seed, "craft"), like.device), torch.no_grad():
+        chosen = torch.randperm(len(public))[:_MOST_PUBLIC]
+        parts = chosen.tensor_split(math.ceil(len(chosen) / _BATCH))
+        batches = (public.batch(part)[0].to(like) for part in parts)
+        probe = public.batch(chosen[:FEWEST_PUBLIC])[0].to(like)
+        first, second = suitable_pair(model, probe)
+        features = torch.cat([_call(model, batch, first)[0].input for batch in batches])
+        features = features.reshape(len(chosen), -1).double()
+        direction, thresholds = _bins(features, first)
+
+        second.layer.weight.zero_()
+        if second.layer.bias is not None and second.layer.bias.requires_grad:
+            second.layer.bias.fill_(_OPEN)
+        column, gain = _column(model, probe, second)
+        length = math.sqrt(features.square().sum(1).mean() + 1)
+        inner, outer = _scales(model, training, count, len(thresholds), gain / length)
+        first.layer.weight.copy_(inner * direction)
+        first.layer.bias.copy_(-inner * thresholds)
+        second.layer.weight.copy_(outer * column[:, None])
+        _check_errors(model, probe, first)
+    return {name: weight.detach() for name, weight in trainable_parameters(model).items()}
+
+
+def _check(public: Examples, count: int | None) -> None:
+    if not isinstance(public, Examples):
+        raise InputError(
+            f"public must be ImageExamples or TableExamples, not a {type(public).__name__}."
+        )
+    if count is not None and count < 1:
+        raise InputError(f"count must be at least 1, not {count}.")
+    inputs = public.batch(slice(1))[0] if len(public) else torch.empty(0)
+    if not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+        raise InputError(
+            "A server that chooses the weights reads images and rows, and these are neither."
+        )
+    if len(public) < FEWEST_PUBLIC:
+        raise InputError(
+            f"A server that chooses the weights needs at least {FEWEST_PUBLIC} public examples to "
+            f"place its thresholds, and there are {len(public)}."
+        )
+
+
+def _call(model: nn.Module, batch: Tensor, like: LinearCall) -> tuple[LinearCall, Tensor]:
+    calls, outputs = linear_calls(model, batch)
+    return next(call for call in calls if call.layer is like.layer), outputs
+
+
+def _bins(features: Tensor, call: LinearCall) -> tuple[Tensor, Tensor]:
+    """A projection of unit variance, and rising thresholds between which it is equally likely."""
+    direction = torch.randn(features.shape[1]).to(features)
+    heights = features @ direction
+    if not heights.std() > 1e-6 * heights.abs().mean():
+        raise InputError(
+            f"The public examples give {call.name!r} inputs that are all alike, or not finite, so "
+            "no thresholds can tell them apart."
+        )
+    direction, heights = direction / heights.std(), (heights / heights.std()).cpu()
+    # Raw quantiles are spaced unevenly by chance, and uneven bins collide more often. So a few are
+    # joined by lines, on the scale on which a normal distribution's would be straight.
+    units = call.layer.out_features
+    scores = torch.special.ndtri((torch.arange(units).double() / units).clamp(min=0.1 / units))
+    edge = -float(torch.special.ndtri(torch.tensor(2 / len(heights))))
+    knots = torch.linspace(-edge, edge, min(_MOST_KNOTS, math.isqrt(len(heights)) // 2)).double()
+    excess = heights.quantile(torch.special.ndtr(knots)) - knots
+    fitted = scores + torch.from_numpy(np.interp(scores, knots, excess))
+    # A little of the normal distribution keeps them apart where many examples are equal.
+    thresholds = fitted.lerp(heights.mean() + scores, 0.05)
+    thresholds[0] = min(thresholds[0], heights.min()) - 1
+    return direction, thresholds.to(direction)
+
+
+@torch.enable_grad()
+def _column(model: nn.Module, probe: Tensor, second: LinearCall) -> tuple[Tensor, float]:
+    """The next layer's one column, and by how much the rest of the model multiplies its errors.
+
+    The column moves each output by its own amount, of a size between 1 and 2. An example's error
+    at the bins then names its class, and two examples' errors add up to no class's.
+    """
+    call, outputs = _call(model, probe, second)
+    rows = [
+        torch.autograd.grad(output, call.output, retain_graph=True, materialize_grads=True)[0][0]
+        for output in outputs[0, :_MOST_OUTPUTS]
+    ]
+    jacobian = torch.stack(rows).flatten(1).double()
+    gain = float(jacobian.square().sum(1).mean().sqrt())
+    if not gain > 0:
+        raise InputError(
+            f"{NEEDS} In this model, no gradient reaches {second.name!r} from the outputs once "
+            "its weights are small. A trained bias in that layer would let one through."
+        )
+    order = torch.arange(len(rows))
+    sizes = 1 + 0.9 * (order + torch.rand(len(rows)) / 2) / len(rows)
+    moves = (sizes * (-1) ** order).to(jacobian)
+    return torch.linalg.pinv(jacobian, rtol=1e-4) @ moves, gain
+
+
+def _scales(
+    model: nn.Module, training: LocalTraining | None, count: int | None, units: int, balance: float
+) -> tuple[float, float]:
+    """The scales of the bins' layer and of the next. The second is also that of the errors."""
+    product = _SWAY / units
+    if training is None:
+        return product / _AMPLIFIED, _AMPLIFIED
+    is_linear = isinstance(build_twin(model, training.optimizer), optim.SGD)
+    is_one_batch = len(training.schedule(count)) == 1 if count else training.batch_size is None
+    if is_one_batch and training.epochs == 1:
+        # Far below its epsilon, Adam's step is proportional to the gradient.
+        faint = 1e-5 * training.optimizer.adam_epsilon
+        return (product / _AMPLIFIED, _AMPLIFIED) if is_linear else (faint, faint)
+    # Each layer's steps are proportional to the other's scale, and neither may move far.
+    ratio = _BALANCE * balance
+    return math.sqrt(product / ratio), math.sqrt(product * ratio)
+
+
+@torch.enable_grad()
+def _check_errors(model: nn.Module, probe: Tensor, first: LinearCall) -> None:
+    """All the units that an example opens must get the same error."""
+    call, outputs = _call(model, probe, first)
+    (errors,) = torch.autograd.grad(outputs, call.output, torch.randn_like(outputs))
+    errors, is_open = errors.flatten(1), call.output.flatten(1) > 0
+    spread = (errors - errors[:, :1])[is_open].abs().max()
+    if not spread <= 1e-3 * errors.abs().max():
+        raise InputError(
+            f"{NEEDS} In this model, the output of {first.name!r} also goes elsewhere, as through "
+            "a skip connection."
+        )
