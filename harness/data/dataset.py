@@ -19,6 +19,7 @@ from ..core.registry import Component, Registry, SettingError
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
 from ..tasks.task import Task, is_labelled
+from .candidate_pool import CandidatePool
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -70,6 +71,10 @@ class LoadedData(ABC):
         rows = is_labelled(self.row_labels).nonzero()[:, 0]
         chosen = rows[victim_rows(len(rows), count, size, seed, f"training {self.inputs.noun}s")]
         return [self.shard(own) for own in chosen], self.public_knowledge()
+
+    def candidate_pool(self) -> CandidatePool:
+        """Where a membership trial gets its candidates and public examples."""
+        return CandidatePool(self)
 
     def normalised(self, mean: Sequence[float] | None, std: Sequence[float] | None) -> "LoadedData":
         """The same data, for a model that was trained with this normalisation."""

@@ -1,4 +1,4 @@
-"""Observations and their truth, which a run keeps in separate folders."""
+"""Observations, their membership questions and their truth, which a run keeps apart."""
 
 import dataclasses
 from pathlib import Path
@@ -9,7 +9,8 @@ from torch import nn
 
 from attacks.modality import modality_name, modality_named
 from harness.core.errors import InputError
-from harness.core.storage import load_tensors, save_tensors, under_prefix
+from harness.core.storage import START_AGAIN, load_tensors, save_tensors, under_prefix, with_prefix
+from harness.federation.candidates import QUESTION
 from harness.modalities.inputs import INPUTS, Inputs
 from harness.models.architecture import MODELS, Architecture, Blueprint
 from harness.observation import Observation
@@ -17,12 +18,16 @@ from meta import Params
 
 from .folder import RunFolder
 
+_PUBLIC = "public"
+
 
 def save_capture(
     run: RunFolder, name: str, observation: Observation, truth: Params | None, **about: Any
 ) -> None:
     """`about` describes the truth: its `class_names` and `credit`."""
     if truth is not None:
+        _save_question(run, name, under_prefix(QUESTION, truth))
+        truth = {key: t for key, t in truth.items() if not key.startswith(f"{QUESTION}/")}
         about["modality"] = modality_name(observation.inputs)
         truth = modality_named(about["modality"]).without_victims_in_public(truth)
         save_tensors(run.path / "truth" / f"{name}.safetensors", "truth", truth, about)
@@ -32,6 +37,40 @@ def save_capture(
 def load_truth(run: RunFolder, name: str) -> tuple[Params, dict[str, Any]] | None:
     path = run.path / "truth" / f"{name}.safetensors"
     return load_tensors(path, "truth") if path.exists() else None
+
+
+def load_question(run: RunFolder, name: str) -> Params:
+    """A message's `candidates/` and `public/` examples, or nothing if it has no membership trial.
+
+    It does not say which candidates are members.
+    """
+    if not _question_file(run, name).exists():
+        return {}
+    question = {}
+    for part, file in (("candidates", name), ("public", _PUBLIC)):
+        tensors, header = load_tensors(_question_file(run, file), "question", START_AGAIN)
+        question |= with_prefix(part, tensors | {n: tensors[n] / 255 for n in header["as_bytes"]})
+    return question
+
+
+def _save_question(run: RunFolder, name: str, question: Params) -> None:
+    if not question:
+        return
+    if not _question_file(run, _PUBLIC).exists():
+        _save_compactly(_question_file(run, _PUBLIC), under_prefix("public", question))
+    _save_compactly(_question_file(run, name), under_prefix("candidates", question))
+
+
+def _question_file(run: RunFolder, name: str) -> Path:
+    return run.path / "questions" / f"{name}.safetensors"
+
+
+def _save_compactly(file: Path, tensors: Params) -> None:
+    """Pixels that were bytes, and zeros and ones, take a byte each."""
+    floats = {name: t for name, t in tensors.items() if t.dtype == torch.float32}
+    rounded = {name: (255 * t).round().clamp(0, 255).byte() for name, t in floats.items()}
+    exact = {name: t for name, t in rounded.items() if torch.equal(t / 255, floats[name])}
+    save_tensors(file, "question", tensors | exact, {"as_bytes": list(exact)})
 
 
 def load_observation(

@@ -11,11 +11,12 @@ _OF_ANY_RUN = (
     # First, so that what a kill leaves here is never resumed.
     *("checkpoint/server.safetensors", "checkpoint/training.safetensors"),
     *("checkpoint/clients/[0-9]*-[0-9]*.safetensors", "rounds.jsonl", "partition.safetensors"),
-    *("observations/*.safetensors", "truth/*.safetensors", "report.html"),
+    *("observations/*.safetensors", "truth/*.safetensors", "questions/*.safetensors"),
+    "report.html",
     *("attacks/*/result.json", "attacks/*/reconstruction.safetensors", "attacks/*/comparison.png"),
 )
 _OF_KIND = {
-    "federation": ("model.safetensors", "tensorboard/events.out.tfevents.*"),
+    "federation": ("model.safetensors", "epsilon.json", "tensorboard/events.out.tfevents.*"),
     "maml": ("model.safetensors", "results.json"),
     "study": ("results.json",),
 }
@@ -24,6 +25,7 @@ _FOLDERS = (
     "checkpoint",
     "observations",
     "truth",
+    "questions",
     "attacks/*",
     "attacks",
     "tensorboard",

@@ -17,6 +17,7 @@ from ...core.registry import SettingError
 from ...data.dataset import LoadedData, digest_of
 from ...tasks.task import IGNORED
 from ..examples import Examples
+from .candidate_pool import NodePool
 from .examples import GraphExamples
 from .inputs import GraphInput
 
@@ -85,6 +86,9 @@ class GraphData(LoadedData):
             raise SettingError("examples", f"the graph has only {nodes:,} nodes.")
         samples = labelled.neighbourhoods(count, size, numpy_stream(seed, "victims"))
         return [labelled.shard(torch.from_numpy(rows)) for rows in samples], self.public_knowledge()
+
+    def candidate_pool(self) -> NodePool:
+        return NodePool(self)
 
     def neighbourhoods(self, count: int, size: int, rng: np.random.Generator) -> list[np.ndarray]:
         """Up to `size` nodes, found breadth first, around each of `count` training nodes."""

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from meta import Params
 
+from ....data.candidate_pool import CandidatePool
 from ....data.dataset import LoadedData, digest_of
+from ...examples import Examples
 from .examples import GraphBatchExamples
 from .inputs import GraphBatchInput
 
@@ -40,7 +43,24 @@ class GraphSetData(LoadedData):
     def public_knowledge(self) -> Params:
         return {"mean_features": self.test.batch()[0].x.mean(0)}
 
+    def candidate_pool(self) -> CandidatePool:
+        return _GraphPool(self)
+
     def digest(self) -> str:
         graphs = *self.train.graphs, *self.test.graphs
         tensors = (graph[key] for graph in graphs for key in sorted(graph.keys()))
         return digest_of(self.train.labels, self.test.labels, *tensors)
+
+
+class _GraphPool(CandidatePool):
+    """Graphs differ in size, so they are stored as one batch."""
+
+    def stored(self, examples: Examples) -> Params:
+        edges = examples.batch()[0].edge_attr
+        return examples.truth() | ({} if edges is None else {"edge_attr": edges})
+
+    def joined(self, first: Examples, second: Examples, order: Tensor) -> Params:
+        assert isinstance(first, GraphBatchExamples)
+        assert isinstance(second, GraphBatchExamples)
+        graphs, labels = [*first.graphs, *second.graphs], torch.cat([first.labels, second.labels])
+        return self.stored(GraphBatchExamples(graphs, labels, first.inputs).subset(order))
