@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import InputError
+
 _ORDERS = (1.01, 1.05, 1.1, 1.25, 1.5, 1.75, 2, 2.5, *range(3, 33), 48, 64, 128, 256, 512)
 _RELATIVE_ERROR = 0.004
 _MOST_FOR_PRV = 200
@@ -61,6 +63,20 @@ def noise_for(target: float, spent: Callable[[float], float]) -> float | None:
         guess = multiplier * (max(found, 1e-9) / (0.995 * target)) ** (2 / 3)
         multiplier = guess if low < guess < high else math.sqrt(low * high)
     return high if high < math.inf else None
+
+
+def most_tpr(epsilon: float, delta: float, fpr: float) -> float:
+    """The highest true positive rate that (epsilon, delta)-DP allows any membership test at `fpr`.
+
+    Kairouz et al., "The Composition Theorem for Differential Privacy", 2015.
+    """
+    if not (epsilon >= 0 and 0 <= delta <= 1 and 0 <= fpr <= 1):
+        raise InputError(
+            "epsilon must be at least 0, and delta and fpr from 0 to 1, not "
+            f"{epsilon}, {delta} and {fpr}."
+        )
+    odds = math.exp(min(epsilon, 700))  # Any more would overflow.
+    return min(odds * fpr + delta, 1 - (1 - delta - fpr) / odds, 1.0)
 
 
 @functools.lru_cache(maxsize=4096)
