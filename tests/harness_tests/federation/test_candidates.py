@@ -70,6 +70,16 @@ def test_there_is_none_without_enough_members_and_their_equals(settings):
     assert trial_of(**settings)[2] == {}
 
 
+def test_the_members_of_a_sum_come_from_all_of_its_clients():
+    federation = trial_of(max_examples=30)[0]
+    drawn = [federation.draw(client, 1) for client in (1, 3)]
+    candidates, _, is_member = parts(membership_trial(federation, [1, 3], drawn, 1))
+    assert_matched(candidates["labels"], is_member)
+    sent = {row for own in drawn for row in rows(own.pixels())}
+    assert set(rows(candidates["inputs"][is_member])) == sent
+    assert sent.isdisjoint(rows(candidates["inputs"][~is_member]))
+
+
 def test_held_out_examples_are_no_candidates():
     federation, _, trial = trial_of(personalisation={"holdout": 0.5})
     held_out = torch.cat([federation.split(client)[1].pixels() for client in range(4)])

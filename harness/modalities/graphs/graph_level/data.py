@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -59,8 +60,8 @@ class _GraphPool(CandidatePool):
         edges = examples.batch()[0].edge_attr
         return examples.truth() | ({} if edges is None else {"edge_attr": edges})
 
-    def joined(self, first: Examples, second: Examples, order: Tensor) -> Params:
-        assert isinstance(first, GraphBatchExamples)
-        assert isinstance(second, GraphBatchExamples)
-        graphs, labels = [*first.graphs, *second.graphs], torch.cat([first.labels, second.labels])
-        return self.stored(GraphBatchExamples(graphs, labels, first.inputs).subset(order))
+    def joined(self, parts: Sequence[Examples], order: Tensor) -> Params:
+        sets = cast(Sequence[GraphBatchExamples], parts)
+        graphs = [graph for part in sets for graph in part.graphs]
+        labels = torch.cat([part.labels for part in sets])
+        return self.stored(GraphBatchExamples(graphs, labels, sets[0].inputs).subset(order))
