@@ -145,6 +145,11 @@ def known_differences(observation: Observation) -> list[str]:
         rule = training.rule
         if rule.distortion().noise or type(rule).sample is not Rule.sample:
             reasons.append(f"The batches or the noise that {described(rule)} drew are unknown.")
+    for stage in stages(observation):
+        if stage.distortion().mixed:
+            reasons.append(f"How {described(stage)} mixed the examples is unknown.")
+        if stage.distortion().sampled:
+            reasons.append(f"The noise that the model drew under {described(stage)} is unknown.")
     return reasons
 
 

@@ -19,6 +19,9 @@ class Distortion:
         projected: It was projected onto a subspace, such as one of low rank.
         rounded: Entries were moved to nearby values that take fewer bits.
         noise: The standard deviation of the noise on each entry.
+        mixed: Each step trained on random convex combinations of its examples and of their
+            targets, as in mixup.
+        sampled: The model draws private noise in each step, as a variational bottleneck does.
         unknown: Anything else may have happened.
     """
 
@@ -29,6 +32,8 @@ class Distortion:
     unknown: bool = False
     keeps_largest: bool = False
     projected: bool = False
+    mixed: bool = False
+    sampled: bool = False
 
     @property
     def exact(self) -> bool:
@@ -42,6 +47,8 @@ class Distortion:
             keeps_largest=bool(masks) and all(one.keeps_largest for one in masks),
             projected=self.projected or later.projected,
             rounded=self.rounded or later.rounded,
+            mixed=self.mixed or later.mixed,
+            sampled=self.sampled or later.sampled,
             noise=math.hypot(self.noise, later.noise),
             unknown=self.unknown or later.unknown,
         )
