@@ -29,7 +29,9 @@ from .promises import (
 def check_defence(defence: Defence) -> None:
     """Each stage is pure, an attacker can differentiate it, and what it declares is so."""
     check_settings(DEFENCES, defence)
-    if defence.overrides(*TRAINING_STAGES):
+    if defence.overrides("defend_model"):
+        _check_model_stage(defence)
+    if defence.overrides("defend_model", *TRAINING_STAGES):
         _check_training_stages(defence)
     if defence.overrides("apply"):
         _check_stage(defence, Channel(defences=[defence]), lambda _: defence.stand_in)
@@ -105,6 +107,20 @@ def _check_declarations(stage: Stage, sent: torch.Tensor, received: torch.Tensor
     )
 
 
+def _check_model_stage(defence: Defence) -> None:
+    federation = small_federation(defences=[defence])
+    inputs = federation.draw(0, 1).batch()[0]
+
+    @torch.no_grad()
+    def evaluate() -> Params:
+        return {"outputs": federation.new_model().eval()(inputs)}
+
+    promise(
+        alike(under_global_seed(0, evaluate), under_global_seed(1, evaluate)),
+        "Its model must be the same for one seed, and draw nothing in eval mode.",
+    )
+
+
 def _check_training_stages(defence: Defence) -> None:
     federation = small_federation(defences=[defence])
     examples, training = federation.draw(0, 1), federation.training
@@ -118,8 +134,10 @@ def _check_training_stages(defence: Defence) -> None:
     weights = under_global_seed(0, train)
     promise(alike(examples.truth(), given), "It must leave the client's examples as they are.")
     promise(all(t.isfinite().all() for t in weights.values()), "Training with it must stay finite.")
+    # Its layers draw from torch's own generator, which a client seeds.
+    other_seed = 0 if defence.overrides("defend_model") else 1
     promise(
-        alike(weights, under_global_seed(1, train)),
+        alike(weights, under_global_seed(other_seed, train)),
         "It must draw from the generator that it is given, and keep nothing between steps.",
     )
     guess, inputs = true_guess(federation)

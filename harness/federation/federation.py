@@ -19,6 +19,7 @@ from ..models.architecture import Blueprint
 from ..models.state import check_real, for_training, named_tensors
 from ..tasks.classification import doubts_about_classes
 from ..tasks.task import is_labelled
+from ..training.defended import check_defences, idle_defences
 from ..training.local import LocalTraining
 from .config import FederationConfig
 from .guarantee import Guarantees
@@ -106,7 +107,10 @@ class Federation:
             order = order[: self.config.max_examples]
         if self.config.personalisation:
             order = self._holdout_order(client)[order]
-        examples = self.data.part_of_shard(self.shards[client], order)
+        return self.prepared(client, self.data.part_of_shard(self.shards[client], order), stream)
+
+    def prepared(self, client: int, examples: Examples, stream: torch.Generator) -> Examples:
+        """Some of a client's examples as it trains on them: augmented, and on the device."""
         for augmentation in self.config.augment:
             examples = augmentation.apply(examples, stream)
         if client in self.byzantine and self.config.byzantine is not None:
@@ -153,7 +157,10 @@ class Federation:
         outputs = config.task.output_size(self.data.row_labels, names)
         self.task = config.task.fitted(self.data.test_examples().labels)
         self.blueprint = Blueprint(
-            architecture=config.model, inputs=self.data.inputs, classes=outputs
+            architecture=config.model,
+            inputs=self.data.inputs,
+            classes=outputs,
+            defences=config.defences,
         )
         if "task" not in config.model_fields_set:
             self.caveats += doubts_about_classes(names)
@@ -171,6 +178,8 @@ class Federation:
         self.most_examples = largest = min(largest, config.max_examples or largest)
         self.fewest_examples = fewest_examples(model, examples)
         self.training = with_whole_batches(self.training, self.fewest_examples, largest)
+        check_defences(config.defences, model, examples)
+        self.caveats += idle_defences(config.defences, self.training.largest_batch(largest))
         self.roles = roles_in(model, self.task, examples, len(self.training.schedule(largest)))
         self._choose_local(model)
 

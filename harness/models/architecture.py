@@ -5,13 +5,15 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt, field_validator
 from torch import nn
 
+from ..channel.defences import DEFENCES, Defence
 from ..core.memory import check_memory
 from ..core.randomness import borrowed_torch_generator, derive_seed
 from ..core.registry import Component, Registry
 from ..modalities.inputs import INPUTS, Inputs
+from .defended import defended_model
 from .sizes import build_within_memory, size_settings
 
 # A small convolutional network makes some 64 activations of each, in float32.
@@ -54,13 +56,22 @@ class Blueprint(Component):
     architecture: Annotated[Architecture, MODELS.field()]
     inputs: Annotated[Inputs, INPUTS.field()]
     classes: PositiveInt
+    defences: tuple[Annotated[Defence, DEFENCES.field()], ...] = Field(
+        default=(), exclude_if=lambda defences: not defences
+    )
+
+    @field_validator("defences")
+    @classmethod
+    def _those_of_the_model(cls, defences: tuple[Defence, ...]) -> tuple[Defence, ...]:
+        return tuple(defence for defence in defences if defence.overrides("defend_model"))
 
     def build(self, seed: int = 0) -> nn.Module:
         """The model. One that cannot fit in memory, or whose input cannot, is refused first."""
 
         def seeded() -> nn.Module:
             with borrowed_torch_generator(derive_seed(seed, "model")):
-                return self.architecture.build(self.inputs, self.classes)
+                model = self.architecture.build(self.inputs, self.classes)
+                return defended_model(model, self.defences, self.inputs)
 
         shape = "x".join(map(str, self.inputs.example_shape))
         check_memory(
@@ -69,6 +80,7 @@ class Blueprint(Component):
             "Give a smaller shape.",
         )
         sizes = [*size_settings(self.architecture), f"the input's shape ({shape})"]
+        sizes += ["the defences' sizes"] if self.defences else []
         remedy = f"Lower {', '.join(sizes)} or the number of classes ({self.classes})."
         is_ours = type(self.architecture).__module__.startswith(f"{__package__}.")
         rehearse = is_ours and not self.architecture.runs_user_code

@@ -10,11 +10,27 @@ from torch import Tensor, nn
 from meta import Params
 from meta.params import Batch, LossFunction
 
-from ..channel.defences import TRAINING_STAGES, Defence, Step
+from ..channel.defences import DEFENCES, TRAINING_STAGES, Defence, Step
 from ..core.randomness import torch_stream
 from ..modalities.examples import Examples, Index
 from ..modalities.inputs import Inputs
 from .rules import StepGradient
+
+
+def check_defences(defences: Sequence[Defence], model: nn.Module, examples: Examples) -> None:
+    for defence in defences:
+        if defence.overrides("check_model"):
+            defence.check_model(model, examples.description())
+
+
+def idle_defences(defences: Sequence[Defence], batch_size: int) -> list[str]:
+    """A warning for each that does nothing to such batches."""
+    return [
+        f"The defence {DEFENCES.name_of(defence)!r} does nothing to a batch of fewer than "
+        f"{defence.fewest_examples} examples, and here they have at most {batch_size}."
+        for defence in defences
+        if batch_size < defence.fewest_examples
+    ]
 
 
 def defended(

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 import meta
 from meta import Params
 from meta.ops.dispatch import unwrapped
-from meta.params import Batch, LossFunction
+from meta.params import LossFunction
 
 from ..channel.defences import Defence
 from ..core.randomness import secret_stream
@@ -20,7 +20,9 @@ from ..core.registry import Component, SettingError
 from ..modalities.examples import Examples
 from ..models.state import check_real
 from ..models.state import trainable_parameters as trainable_parameters
-from .defended import defended
+from ..tasks.mixed import taking_mixed_targets
+from .defended import check_defences, defended
+from .gradients import OwnGradient, PenalisedGradient
 from .optimizers import OptimizerConfig, build_optimizer, build_twin
 from .rules import RULES, Plain, Rule, StepGradient
 
@@ -70,6 +72,10 @@ class LocalTraining(Component):
             )
         return list(map(slice, starts, [*starts[1:], count])) * self.epochs
 
+    def largest_batch(self, count: int) -> int:
+        """The most of `count` examples that the model sees at once."""
+        return math.ceil(self.schedule(count)[0].stop / self.rule.parts)
+
     def check(self, model: nn.Module) -> None:
         """Raise now whatever would keep this from training `model`."""
         check_real(trainable_parameters(model))
@@ -96,14 +102,15 @@ class LocalTraining(Component):
             loss_fn: `(outputs, targets) -> scalar`, such as a `Task`.
             optimizer: One that already has state. By default a new one.
             secret: The client's private randomness. By default it is fresh.
-            defences: Their batch and gradient stages run in each step.
+            defences: Their batch and gradient stages run in each step. `model` has had their first.
             correction: `(weights, gradient) -> gradient`, applied before each step.
         """
+        check_defences(defences, model, examples)
         optimizer = optimizer or build_optimizer(model, self.optimizer)
-        params, loss_fn = trainable_parameters(model), _Recording(loss_fn)
-        loss: meta.LossGradient = _OwnGradient(model, loss_fn)
+        params, loss_fn = trainable_parameters(model), _Recording(taking_mixed_targets(loss_fn))
+        loss: meta.LossGradient = OwnGradient(model, loss_fn)
         if type(self.rule) is not Plain:
-            loss = meta.LossGradient(model, loss_fn, dict(model.named_buffers()))
+            loss = PenalisedGradient(model, loss_fn, dict(model.named_buffers()))
         generator = secret or secret_stream()
         rule, batches = self._steps(model, loss, params, examples, generator, defences, correction)
         with torch.no_grad():
@@ -135,7 +142,7 @@ class LocalTraining(Component):
         It starts from `weights`, by default the model's own. The other arguments are `run`'s.
         """
         start = weights or {n: weight.detach() for n, weight in trainable_parameters(model).items()}
-        loss = meta.LossGradient(model, loss_fn)
+        loss = PenalisedGradient(model, taking_mixed_targets(loss_fn))
         rule, batches = self._steps(model, loss, start, examples, None, defences, correction)
         final = meta.adapt(rule, start, batches, build_twin(model, self.optimizer))
         return {name: start[name] - final[name] for name in start}
@@ -169,7 +176,8 @@ def one_gradient(
     defences: Sequence[Defence],
 ) -> Params:
     """The replay of a client that sends one gradient. It is dense, and zero where unused."""
-    plain = Plain().bind(meta.LossGradient(model, loss_fn), len(examples), None)
+    loss_fn = taking_mixed_targets(loss_fn)
+    plain = Plain().bind(PenalisedGradient(model, loss_fn), len(examples), None)
     grads = defended(plain, defences, model, loss_fn, None)(weights, examples)
     return {n: grads[n].to_dense() if n in grads else 0 * weight for n, weight in weights.items()}
 
@@ -185,21 +193,6 @@ def proximal(mu: float, anchor: Params) -> Correction:
 
 def _corrected(rule: StepGradient, correction: Correction) -> StepGradient:
     return lambda params, examples: correction(params, rule(params, examples))
-
-
-class _OwnGradient(meta.LossGradient):
-    """The gradient at the model's own weights, without the cost of a functional call."""
-
-    def __init__(self, model: nn.Module, loss_fn: LossFunction) -> None:
-        self._model, self.loss_fn, self.buffers = model, loss_fn, None
-
-    @torch.enable_grad()
-    def __call__(self, params: Params, batch: Batch) -> Params:
-        inputs, targets = batch
-        loss = self.loss_fn(self._model(inputs), targets)
-        # Not `backward`, which runs accumulation hooks that a replay would leave out.
-        grads = torch.autograd.grad(loss, list(params.values()), allow_unused=True)
-        return {name: grad for name, grad in zip(params, grads, strict=True) if grad is not None}
 
 
 class _Recording:

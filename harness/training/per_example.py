@@ -1,6 +1,6 @@
 """The sum of examples' gradients, each clipped by itself."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial, reduce
 from typing import Any
@@ -16,6 +16,7 @@ from meta import Params
 from meta.params import Batch
 
 from ..modalities.examples import Examples
+from ..models.penalties import collected_penalties
 from ..privacy.mechanisms import clipped
 
 _NUMBERS_IN_A_STACK = 2**22
@@ -50,9 +51,18 @@ def clipped_sum(
         with suppress(RuntimeError):  # The loop serves a model that vmap cannot run.
             stacks = zip(*(tensor.split(size) for tensor in examples.batch()), strict=True)
             return reduce(_plus, (_stacked_sum(each, stack, clip) for stack in stacks), zeros)
-    singles = (of(examples.batch(slice(at, at + 1))) for at in range(len(examples)))
+    singles = map(of, _singly(examples))
     bounded = (clipped({name: g.to_dense() for name, g in one.items()}, clip) for one in singles)
     return reduce(_plus, bounded, zeros)
+
+
+def _singly(examples: Examples) -> Iterator[Batch]:
+    """Cut from the whole batch where that can be, since a defence may have blended it."""
+    cuts = [slice(at, at + 1) for at in range(len(examples))]
+    if cuts and isinstance(examples.batch()[0], Tensor):
+        inputs, targets = examples.batch()
+        return ((inputs[cut], targets[cut]) for cut in cuts)
+    return map(examples.batch, cuts)
 
 
 def _can_stack(loss: meta.LossGradient, trained: Params, examples: Examples) -> bool:
@@ -60,7 +70,7 @@ def _can_stack(loss: meta.LossGradient, trained: Params, examples: Examples) -> 
     is_wide = all(weight.itemsize >= 4 for weight in trained.values())
     if len(examples) < 2 or loss.buffers or not is_wide:
         return False
-    return isinstance(examples.batch(slice(1))[0], Tensor)
+    return all(isinstance(part, Tensor) for part in examples.batch())
 
 
 def _plus(total: Params, more: Params) -> Params:
@@ -95,11 +105,11 @@ def factorable_weights(loss: meta.LossGradient, params: Params, examples: Exampl
     with suppress(RuntimeError), torch.enable_grad():  # It raises under a `torch.func` transform.
         watched = {name: weight.detach().requires_grad_() for name, weight in large.items()}
         probes = {name: w.new_zeros(len(w), requires_grad=True) for name, w in large.items()}
-        with _Taps(watched, probes, detach=True) as taps:
+        with _Taps(watched, probes, detach=True) as taps, collected_penalties() as penalties:
             outputs = tree_leaves(loss.monkey(examples.batch(slice(1))[0], params | watched))
         if not all(isinstance(output, Tensor) for output in outputs):
             return []
-        sums = [output.sum() for output in outputs]
+        sums = [output.sum() for output in (*outputs, *penalties)]
         others = torch.autograd.grad(sums, [*watched.values()], allow_unused=True)
         return [n for n, g in zip(watched, others, strict=True) if g is None and n in taps.inputs]
     return []

@@ -15,7 +15,9 @@ from meta.ops.dispatch import map_tasks
 from meta.ops.layout import free_layout
 from meta.params import Batch, LossFunction
 
+from ..core.errors import InputError
 from ..modalities.examples import Examples
+from ..models.penalties import collected_penalties
 from .local import LocalTraining, proximal
 from .optimizers import build_twin
 
@@ -31,7 +33,8 @@ def stacked_updates(
     """What `training.run` would do for each client from `weights`, to rounding.
 
     That holds for the plain rule, an optimizer that steps each entry on its own, a loss that is a
-    mean over examples, and a model that neither mixes examples, draws numbers nor keeps state.
+    mean over examples, and a model that neither mixes examples, draws numbers, keeps state
+    nor adds a penalty.
 
     Returns:
         The updates, each with a leading dimension for the clients, and each one's mean loss.
@@ -95,10 +98,12 @@ def _gradients(
     losses = []
 
     def total(weights: Params) -> Tensor:
-        with free_layout():
+        with free_layout(), collected_penalties() as penalties:
             outputs = map_tasks(
                 partial(meta.functional_forward, model), len(inputs), (weights, inputs)
             )
+        if penalties:
+            raise InputError("it adds a penalty to the loss, which padding would distort")
         singly = (tensor.flatten(0, 1).unsqueeze(1) for tensor in (outputs, targets))
         each = map_tasks(loss_fn, mask.numel(), tuple(singly))
         losses.append((each.view_as(mask) * mask).sum(1))

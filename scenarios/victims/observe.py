@@ -1,6 +1,7 @@
 """Let each victim train, and store what its server sees."""
 
 import dataclasses
+import warnings
 from os import PathLike
 from pathlib import Path
 
@@ -17,9 +18,11 @@ from harness.core.storage import with_prefix
 from harness.federation.trial import fewest_examples, with_whole_batches
 from harness.modalities.examples import Examples
 from harness.models.copying import copy_model
+from harness.models.defended import eval_but_for_defences
 from harness.models.state import for_training
 from harness.observation import Observation
 from harness.tasks.task import Task
+from harness.training.defended import idle_defences
 
 from ..runs.captures import save_capture
 from ..runs.folder import RunFolder, check_destination, writing_run
@@ -37,11 +40,13 @@ def observe_victims(
     device = usable_device(config.device)
     scene = images_scene(config, config.images) if config.images else dataset_scene(config)
     model = scene.model.to(device)
-    model = for_training(model) if config.mode == "train" else model.eval()
+    model = for_training(model) if config.mode == "train" else eval_but_for_defences(model)
     config.training.check(model)
     first = scene.batches[0].to(device)
     training = with_whole_batches(config.training, fewest_examples(model, first), len(first))
     config = config.model_copy(update={"training": training, "task": scene.task})
+    for caveat in idle_defences(config.defences, training.largest_batch(len(first))):
+        warnings.warn(caveat, stacklevel=1)
     check_updates(config.victims, model, "victims")
     # All are made before the first write, so that a refusal leaves no folder behind.
     batches = [batch.to(device) for batch in scene.batches]

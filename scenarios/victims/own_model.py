@@ -1,5 +1,6 @@
 """Build a model around the user's checkpoint, and check it on the user's images."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,7 @@ import torch
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
+from harness.channel.defences import Defence
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.images.inputs import ImageInput
@@ -45,10 +47,12 @@ def build_model(
     *,
     classes: int,
     seed: int = 0,
+    defences: Sequence[Defence] = (),
 ) -> tuple[nn.Module, Blueprint]:
     """The model at `weights`, or untrained without them. A checkpoint overrules `classes`."""
     stored = read_weights(weights) if weights else {}
     blueprint = fitting_blueprint(architecture, inputs, stored, classes)
+    blueprint = Blueprint(**dict(blueprint) | {"defences": defences})
     model = blueprint.build(seed)
     if weights:
         load_weights(model, weights)

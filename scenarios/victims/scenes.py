@@ -57,7 +57,12 @@ def dataset_scene(config: VictimsConfig) -> Scene:
     # As in a federation, so that its checkpoint fits.
     task = config.task.fitted(data.test_examples().labels)
     model, blueprint = build_model(
-        config.model, data.inputs, config.weights, classes=outputs, seed=config.seed
+        config.model,
+        data.inputs,
+        config.weights,
+        classes=outputs,
+        seed=config.seed,
+        defences=config.defences,
     )
     if task.has_classes:  # A checkpoint need know only the victims' classes.
         outputs = min(outputs, max(int(batch.labels.max()) for batch in batches) + 1)
@@ -92,7 +97,12 @@ def images_scene(config: VictimsConfig, path: Path) -> Scene:
     if scores_each_class and len(own.class_names) < 2:
         outputs = max(outputs, _USUAL_CLASSES)
     model, blueprint = build_model(
-        config.model, inputs, config.weights, classes=outputs, seed=config.seed
+        config.model,
+        inputs,
+        config.weights,
+        classes=outputs,
+        seed=config.seed,
+        defences=config.defences,
     )
     logits = torch.cat([logits_of(model, inputs, part / 255) for part in own.victims.split(64)])
 

@@ -1,20 +1,18 @@
-"""What a client does to leak less: to its batches, to its gradients, or to its update."""
+"""What a client does to leak less: to its model, its batches, its gradients or its update."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from meta import Params
 from meta.params import Batch, LossFunction
 
-from ..core.errors import InputError
-from ..core.registry import Registry
-from ..privacy.distortion import Distortion, Stage
-from ..privacy.events import Clipping, GaussianNoising
-from ..privacy.mechanisms import clipped, noised
+from ...core.errors import InputError
+from ...core.registry import Registry
+from ...modalities.inputs import Inputs
+from ...privacy.distortion import Stage
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +36,26 @@ class Step:
 
 
 class Defence(Stage):
-    """Overrides any of three stages: `defend_batch`, `defend_gradient` and `apply`.
+    """Overrides any of four stages: `defend_model`, `defend_batch`, `defend_gradient`, `apply`.
 
     A client's defences run in their order at each stage, and draw randomness from the generator
-    that they are given. An attacker knows their code, though not their draws: it runs the first
-    two stages with randomness of its own, and `stand_in` in place of the third.
+    that they are given. An attacker knows their code, though not their draws: it has the defended
+    model, runs the next two stages with randomness of its own, and `stand_in` in place of the last.
     """
+
+    fewest_examples: ClassVar[int] = 1
+    """It does nothing to a smaller batch."""
+
+    def defend_model(self, model: nn.Module, inputs: Inputs) -> nn.Module:
+        """The model that the server and all clients use. It may change the one that it is given.
+
+        New layers draw from torch's own generator, as dropout does, and add terms to the loss with
+        `add_penalty`.
+        """
+        return model
+
+    def check_model(self, model: nn.Module, inputs: Inputs) -> None:
+        """Raise an `InputError` unless it can defend the training of `model` on such inputs."""
 
     def defend_batch(self, inputs: Any, targets: Tensor, generator: torch.Generator) -> Batch:
         """The batch that a step trains on."""
@@ -70,10 +82,10 @@ class Defence(Stage):
         return any(getattr(type(self), stage) is not getattr(Defence, stage) for stage in stages)
 
     def model_post_init(self, context: Any, /) -> None:
-        if not self.overrides(*TRAINING_STAGES, "apply"):
+        if not self.overrides("defend_model", *TRAINING_STAGES, "apply"):
             raise InputError(
                 f"The defence {type(self).__name__} does nothing. Give it one of the methods "
-                f"{', '.join(TRAINING_STAGES)} and apply."
+                f"defend_model, {', '.join(TRAINING_STAGES)} and apply."
             )
 
 
@@ -81,38 +93,3 @@ TRAINING_STAGES = ("defend_batch", "defend_gradient")
 """Those that run inside a client's steps, and see its examples."""
 
 DEFENCES: Registry[Defence] = Registry("defence", Defence)
-
-
-@DEFENCES.register("clip")
-class Clip(Defence):
-    """Scale the update down to an L2 norm of at most `norm`, taken over all its tensors."""
-
-    norm: PositiveFloat = 1.0
-
-    def apply(self, update: Params, generator: torch.Generator) -> Params:
-        return self.stand_in(update)
-
-    def stand_in(self, update: Params) -> Params:
-        return clipped(update, self.norm)
-
-    def distortion(self) -> Distortion:
-        return Distortion(scaled=True)
-
-    def privacy_event(self) -> Clipping:
-        return Clipping(self.norm)
-
-
-@DEFENCES.register("noise")
-class GaussianNoise(Defence):
-    """Add Gaussian noise of standard deviation `std` to every entry."""
-
-    std: PositiveFloat = 0.01
-
-    def apply(self, update: Params, generator: torch.Generator) -> Params:
-        return noised(update, self.std, generator)
-
-    def distortion(self) -> Distortion:
-        return Distortion(noise=self.std)
-
-    def privacy_event(self) -> GaussianNoising:
-        return GaussianNoising(self.std)
