@@ -172,7 +172,7 @@ def _trained_rows(federation: Federation, client: int) -> np.ndarray:
     if federation.config.personalisation is None:
         return rows
     labelled = rows[is_labelled(federation.data.row_labels[rows]).numpy()]
-    held_out = federation._holdout_order(client)[federation.training_count(client) :]
+    held_out = federation.holdout_order(client)[federation.training_count(client) :]
     return np.setdiff1d(rows, labelled[held_out.numpy()])
 
 

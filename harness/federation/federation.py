@@ -106,7 +106,7 @@ class Federation:
         if self.config.max_examples:
             order = order[: self.config.max_examples]
         if self.config.personalisation:
-            order = self._holdout_order(client)[order]
+            order = self.holdout_order(client)[order]
         return self.prepared(client, self.data.part_of_shard(self.shards[client], order), stream)
 
     def prepared(self, client: int, examples: Examples, stream: torch.Generator) -> Examples:
@@ -119,17 +119,17 @@ class Federation:
 
     def scored_examples(self, client: int) -> Examples:
         """A sample of those that a client holds out or, where it holds none out, of all its own."""
-        order, count = self._holdout_order(client), self.training_count(client)
+        order, count = self.holdout_order(client), self.training_count(client)
         order = order[count:] if count < len(order) else order
         return self.data.part_of_shard(self.shards[client], order[:_MOST_SCORED])
 
     def split(self, client: int) -> tuple[Examples, Examples]:
         """A client's training examples, and those that it holds out."""
         examples = self.data.shard(torch.from_numpy(self.shards[client]))
-        order, count = self._holdout_order(client), self.training_count(client)
+        order, count = self.holdout_order(client), self.training_count(client)
         return examples.subset(order[:count]), examples.subset(order[count:])
 
-    def _holdout_order(self, client: int) -> Tensor:
+    def holdout_order(self, client: int) -> Tensor:
         stream = torch_stream(self.config.seed, "holdout", client)
         return torch.randperm(self._counts[client], generator=stream)
 

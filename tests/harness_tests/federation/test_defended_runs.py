@@ -12,6 +12,7 @@ import scenarios
 from harness import InputError, Observation, contracts
 from harness.federation.federation import Federation
 from harness.models.penalties import add_penalty
+from scenarios.runs.captures import load_observation
 from scenarios.studies.cells import expand
 
 PRECODE = {"name": "precode", "size": 8}
@@ -120,3 +121,16 @@ def test_a_study_gives_them_one_control():
     assert [(cell.labels["defence"], cell.control) for cell in cells] == [
         (name, control) for name in PUBLISHED
     ]
+
+
+def own_model(classes):
+    return nn.Sequential(nn.Flatten(), nn.Linear(10, classes))
+
+
+def test_a_users_model_is_passed_to_an_audit_as_it_was_to_the_federation(tmp_path):
+    settings = {"dataset": load_diabetes(as_frame=True).frame, "task": "regression", "rounds": 1}
+    config = tiny(**settings, model=own_model, defences=[PRECODE], capture={"rounds": [1]})
+    file = scenarios.federate(config, tmp_path).observations()[0]
+    defended = config.defences[0].defend_model(own_model(1), harness.TableInput(10))
+    for model in (own_model, own_model(1), defended):
+        assert "1.bottleneck.encoder.weight" in load_observation(file, model).update
