@@ -64,6 +64,21 @@ def suitable_pair(model: nn.Module, batch: Tensor) -> tuple[LinearCall, LinearCa
     raise InputError(f"{NEEDS} In this model, {'; '.join(list(dict.fromkeys(reasons))[:3])}.")
 
 
+def weights_before(model: nn.Module, batch: Tensor, layer: nn.Module) -> list[nn.Parameter]:
+    """The trained weights of the last module that has any, and runs before `layer`."""
+    order: list[nn.Module] = []
+    hooks = [m.register_forward_hook(lambda m, *_: order.append(m)) for m in model.modules()]
+    try:
+        model(batch)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    for module in reversed(order[: order.index(layer)]):
+        if weights := [w for w in module.parameters(recurse=False) if w.requires_grad]:
+            return weights
+    return []
+
+
 def _objection(
     first: LinearCall, second: LinearCall, calls: list[LinearCall], count: int
 ) -> str | None:

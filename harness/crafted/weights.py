@@ -1,12 +1,13 @@
 """Turn a linear layer into the bins of Fowl et al., without changing the architecture."""
 
 import math
+from itertools import dropwhile, islice
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from meta import Params, optim
+from meta import Params
 
 from ..core.errors import InputError
 from ..core.randomness import borrowed_torch_generator, derive_seed
@@ -14,17 +15,13 @@ from ..modalities.examples import Examples
 from ..models.copying import copy_model
 from ..models.state import for_training, trainable_parameters
 from ..training.local import LocalTraining
-from ..training.optimizers import build_twin
-from .layers import NEEDS, LinearCall, linear_calls, suitable_pair
+from .layers import NEEDS, LinearCall, linear_calls, suitable_pair, weights_before
+from .scales import Scales
 
 FEWEST_PUBLIC = 16
 _MOST_PUBLIC, _BATCH, _MOST_KNOTS, _MOST_OUTPUTS = 2048, 64, 33, 1000
 _OPEN = 0.1
 """The next layer's bias, which holds any ReLU after it open."""
-_SWAY = 0.01
-"""About how far the bins move the model's outputs, which so hardly depend on the example."""
-_AMPLIFIED = 100.0
-_BALANCE = 3.0
 
 
 def craft(
@@ -71,16 +68,19 @@ def craft(
         batches = (public.batch(part)[0].to(like) for part in parts)
         probe = public.batch(chosen[:FEWEST_PUBLIC])[0].to(like)
         first, second = suitable_pair(model, probe)
+        scales = Scales(model, training, count)
+        if scales.drifts:
+            _shorten_features(model, probe, first)
         features = torch.cat([_call(model, batch, first)[0].input for batch in batches])
         features = features.reshape(len(chosen), -1).double()
         direction, thresholds = _bins(features, first)
+        overlap = float((features * features.roll(1, 0)).sum(1).add(1).square().mean().sqrt())
 
-        second.layer.weight.zero_()
-        if second.layer.bias is not None and second.layer.bias.requires_grad:
-            second.layer.bias.fill_(_OPEN)
+        room = _quieten(model, probe, second, scales.most_gain(overlap))
         column, gain = _column(model, probe, second)
-        length = math.sqrt(features.square().sum(1).mean() + 1)
-        inner, outer = _scales(model, training, count, len(thresholds), gain / length)
+        # The bins may move the next layer by only a small part of its bias.
+        reach = len(thresholds) * float(column.abs().max()) / room
+        inner, outer = scales.of_layers(overlap, gain, reach)
         first.layer.weight.copy_(inner * direction)
         first.layer.bias.copy_(-inner * thresholds)
         second.layer.weight.copy_(outer * column[:, None])
@@ -110,6 +110,39 @@ def _check(public: Examples, count: int | None) -> None:
 def _call(model: nn.Module, batch: Tensor, like: LinearCall) -> tuple[LinearCall, Tensor]:
     calls, outputs = linear_calls(model, batch)
     return next(call for call in calls if call.layer is like.layer), outputs
+
+
+def _shorten_features(model: nn.Module, probe: Tensor, first: LinearCall) -> None:
+    """Scale the last layer before the bins so that its features have a length of 1, if it can."""
+
+    def length() -> float:
+        return float(_call(model, probe, first)[0].input.norm()) / math.sqrt(len(probe))
+
+    weights = weights_before(model, probe, first.layer)
+    factor, before = 1 / max(length(), 1), [weight.clone() for weight in weights]
+    for weight in weights:
+        weight.mul_(factor)
+    if not math.isclose(length(), 1, rel_tol=0.05):  # A sigmoid, say, does not scale along.
+        for weight, value in zip(weights, before, strict=True):
+            weight.copy_(value)
+
+
+def _quieten(model: nn.Module, probe: Tensor, second: LinearCall, most_gain: float) -> float:
+    """Make all after the bins nearly constant, and return the bias that `second` is given.
+
+    A third layer is scaled down, so that it passes errors back with a gain of at most `most_gain`.
+    """
+    later = dropwhile(lambda call: call.layer is not second.layer, linear_calls(model, probe)[0])
+    third = next((call.layer.weight for call in islice(later, 1, None)), None)
+    bias = _OPEN
+    if isinstance(third, nn.Parameter) and third.requires_grad and most_gain < math.inf:
+        # Each of the two grows by the other, so they are of one size.
+        bias = min(bias, most_gain / math.sqrt(third.shape[1]))
+        third.normal_(0, bias)
+    second.layer.weight.zero_()
+    if second.layer.bias is not None and second.layer.bias.requires_grad:
+        second.layer.bias.fill_(bias)
+    return bias
 
 
 def _bins(features: Tensor, call: LinearCall) -> tuple[Tensor, Tensor]:
@@ -159,24 +192,6 @@ def _column(model: nn.Module, probe: Tensor, second: LinearCall) -> tuple[Tensor
     sizes = 1 + 0.9 * (order + torch.rand(len(rows)) / 2) / len(rows)
     moves = (sizes * (-1) ** order).to(jacobian)
     return torch.linalg.pinv(jacobian, rtol=1e-4) @ moves, gain
-
-
-def _scales(
-    model: nn.Module, training: LocalTraining | None, count: int | None, units: int, balance: float
-) -> tuple[float, float]:
-    """The scales of the bins' layer and of the next. The second is also that of the errors."""
-    product = _SWAY / units
-    if training is None:
-        return product / _AMPLIFIED, _AMPLIFIED
-    is_linear = isinstance(build_twin(model, training.optimizer), optim.SGD)
-    is_one_batch = len(training.schedule(count)) == 1 if count else training.batch_size is None
-    if is_one_batch and training.epochs == 1:
-        # Far below its epsilon, Adam's step is proportional to the gradient.
-        faint = 1e-5 * training.optimizer.adam_epsilon
-        return (product / _AMPLIFIED, _AMPLIFIED) if is_linear else (faint, faint)
-    # Each layer's steps are proportional to the other's scale, and neither may move far.
-    ratio = _BALANCE * balance
-    return math.sqrt(product / ratio), math.sqrt(product * ratio)
 
 
 @torch.enable_grad()
