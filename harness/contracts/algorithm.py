@@ -49,7 +49,7 @@ def check_algorithm(algorithm: ClientAlgorithm, **settings: Any) -> None:
     received = Received(
         1, 0, first.examples, first.files["update"], {}, broadcast, federation.channel
     )
-    seen, _ = observe(federation, received)
+    seen = observe(federation, received, federation.draw(0, 1))
     guess, inputs = true_guess(federation)
     replayed = seen.replay(guess)
     promise(

@@ -1,4 +1,4 @@
-"""Turn a message that really arrived into an Observation, and keep its truth apart."""
+"""Turn one client's message into an Observation."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from meta import Params
 
 from ..channel.payload import from_bytes
-from ..core.storage import under_prefix, with_prefix
+from ..core.storage import under_prefix
+from ..modalities.examples import Examples
 from ..observation import Observation
 from ..observation.message import LACKS_STATE, LACKS_WEIGHTS
 from ..observation.received import Received
@@ -14,14 +15,19 @@ from .federation import Federation
 
 
 def observe(
-    federation: Federation, received: Received, state: bytes | None = None
-) -> tuple[Observation, Params]:
-    """The attacker's view of a message, and what the scorer alone may see.
+    federation: Federation,
+    received: Received,
+    examples: Examples,
+    state: bytes | None = None,
+    *,
+    probe: bool = False,
+    crafted: bool = False,
+) -> Observation:
+    """The attacker's view of the message that a client made from `examples`.
 
-    `state` is what the client held before the round. The caveats say which kinds there were.
+    `state` is what the client started from. The caveats say which kinds there were.
     """
-    examples = federation.draw(received.client, received.round)
-    truth, grants = examples.truth(), federation.config.capture.grants
+    grants = federation.config.capture.grants
     held = from_bytes(state)[0] if state else {}
     known: dict[str, Any] = {}
     if not federation.algorithm.only_trains:
@@ -29,19 +35,20 @@ def observe(
         known |= {"round": received.round, "client": received.client}
         if _server_knows_state(federation):
             known["algorithm_state"] = under_prefix("algorithm", held)
-    observation = received.observation(
+    return received.observation(
         federation.new_model(),
         examples.description(),
         federation.training_in(received.round),
         loss_fn=federation.task.loss_fn,
-        labels=truth["labels"] if "labels" in grants else None,
+        labels=examples.truth()["labels"] if "labels" in grants else None,
         statistics=received.statistics if "statistics" in grants else None,
         blueprint=federation.blueprint,
         caveats=tuple(_caveats(federation, received, held)),
         local_weights=tuple(name for name in federation.roles.trained if name in federation.local),
+        probe=probe,
+        crafted=crafted,
         **known,
     )
-    return observation, truth | with_prefix("public", federation.data.public_knowledge())
 
 
 def _server_knows_state(federation: Federation) -> bool:
@@ -52,7 +59,7 @@ def _caveats(federation: Federation, received: Received, state: Params) -> Itera
     config = federation.config
     if received.statistics and "statistics" not in config.capture.grants:
         yield "The message also held BatchNorm statistics, which the attack was not given."
-    if config.keep_optimizer_state and received.round > 1:
+    if under_prefix("optimizer", state):
         yield "The client's optimizer may have had state from earlier rounds, which is private."
     if received.client in federation.byzantine:
         yield "The client is a Byzantine one, and the attack takes it for an honest one."

@@ -50,10 +50,23 @@ class Client:
         except Exception as error:
             return _failed(error)
 
+    def side_message(self, call: Call, examples: Examples, seed: int) -> Answer:
+        """Its answer to a call to train, had it drawn `examples` in a run with this `seed`."""
+        try:
+            return self._train_on(examples, call, _state_of(call), seed)
+        except Exception as error:
+            return _failed(error)
+
     def send(
-        self, call: Call, result: ClientResult, examples: int, kept: Params | None = None
+        self,
+        call: Call,
+        result: ClientResult,
+        examples: int,
+        kept: Params | None = None,
+        seed: int | None = None,
     ) -> Answer:
         """The answer of a client whose round came to `result`, and who keeps `kept` besides."""
+        seed = self._config.seed if seed is None else seed
         try:
             update = result.update
             if call.client in self.federation.byzantine and self._config.byzantine:
@@ -63,7 +76,7 @@ class Client:
                 self.federation.channel,
                 {n: t.detach().cpu() for n, t in joined(update, result.extras).items()},
                 self._tensors,
-                seed=derive_seed(self._config.seed, "channel", call.round, call.client),
+                seed=derive_seed(seed, "channel", call.round, call.client),
                 residual=under_prefix("residual", _state_of(call)) or None,
             )
         except Exception as error:
@@ -76,10 +89,13 @@ class Client:
         return Answer(files, examples, stored, metrics)
 
     def _train(self, call: Call, state: Params) -> Answer:
+        examples = self.federation.draw(call.client, call.round)
+        return self._train_on(examples, call, state, self._config.seed)
+
+    def _train_on(self, examples: Examples, call: Call, state: Params, seed: int) -> Answer:
         federation, config, when = self.federation, self._config, (call.round, call.client)
-        examples = federation.draw(call.client, call.round)
         training = federation.training_in(call.round)
-        generator = torch_stream(config.seed, "training", *when)
+        generator = torch_stream(seed, "training", *when)
         kept = under_prefix("optimizer", state)
         losses: list[float] = []
 
@@ -108,14 +124,14 @@ class Client:
         broadcast, own = self._on_device(call.broadcast), under_prefix("algorithm", state)
         own = {name: tensor.to(federation.device) for name, tensor in own.items()}
         personal = self._train_personal(call, state, examples)
-        with self._playing(call, state, derive_seed(config.seed, "dropout", *when)):
+        with self._playing(call, state, derive_seed(seed, "dropout", *when)):
             result = federation.algorithm.client_update(broadcast, own, examples, context)
         self._check(result, broadcast)
         local = with_prefix(_LOCAL, {name: self._tensors[name] for name in federation.local})
         local |= with_prefix("personal", personal)
         if losses:
             result = replace(result, metrics={"train_loss": losses[0], **result.metrics})
-        return self.send(call, result, len(examples), with_prefix("optimizer", kept) | local)
+        return self.send(call, result, len(examples), with_prefix("optimizer", kept) | local, seed)
 
     def _score(self, call: Call, state: Params) -> Answer:
         federation = self.federation
@@ -200,6 +216,13 @@ class Client:
                     "alone, so it was taken for a constant. Write to it in every training step, if "
                     "only with add_(0), and it will travel."
                 )
+
+
+def without_carry_over(state: bytes | None) -> bytes | None:
+    """A client's state, less the residual and the optimizer's, which are old gradients."""
+    tensors = from_bytes(state)[0] if state else {}
+    kept = {n: t for n, t in tensors.items() if not n.startswith(("residual/", "optimizer/"))}
+    return to_bytes(kept) if kept else None
 
 
 def _state_of(call: Call) -> Params:

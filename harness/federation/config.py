@@ -1,6 +1,6 @@
 """The settings of a federation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,6 +11,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -39,6 +40,8 @@ from .strategies import STRATEGIES
 MAX_CLIENTS = MAX_ROUNDS = 10_000_000
 MAX_THREADS = 1024
 
+ProbeSize = int | Literal["all"]
+
 
 def _added(default: Any) -> Any:
     """A setting that format 1 lacked is stored only when used, so its runs still compare equal."""
@@ -53,20 +56,57 @@ class Capture(Component):
         clients: Counted from 0. By default, the first `count` of each round's clients.
         count: See `clients`.
         grants: Knowledge that the threat model adds.
+        sum: Save only the sum of those clients, as secure aggregation shows it. With neither
+            `clients` nor `count`, that is the sum of the whole round.
+        probes: Each of those clients also makes a side message from this many of its examples,
+            or from "all". Side messages never reach the aggregator.
+        only_probes: Save no message but the probes.
+        server: Under "crafted", they also answer weights that the server chose to make them leak.
     """
 
     rounds: tuple[PositiveInt, ...] = ()
     clients: tuple[NonNegativeInt, ...] | None = None
     count: PositiveInt = 1
     grants: tuple[Literal["labels", "statistics"], ...] = ()
+    sum: bool = _added(False)
+    probes: tuple[ProbeSize, ...] = _added(())
+    only_probes: bool = _added(False)
+    server: Literal["honest", "crafted"] = _added("honest")
+
+    @field_validator("probes", mode="before")
+    @classmethod
+    def _sizes_in_order(cls, given: Any) -> list[ProbeSize]:
+        sizes = set()
+        for size in given if isinstance(given, list | tuple) else [given]:
+            text = str(size).lower()
+            if text != "all" and not (text.isdecimal() and int(text)):
+                raise ValueError(f'a size is a positive whole number or "all", not {size!r}.')
+            sizes.add(text)
+        numbers: list[ProbeSize] = [*sorted(set(map(int, sizes - {"all"})))]
+        return [*numbers, "all"] if "all" in sizes else numbers
 
     @model_validator(mode="after")
     def _has_effect(self) -> Self:
-        if not self.rounds and (self.clients or self.grants or self.count != 1):
+        is_more = self.sum or self.probes or self.server != "honest"
+        if not self.rounds and (self.clients or self.grants or self.count != 1 or is_more):
             raise SettingError("rounds", "say in which rounds to capture.")
         if self.clients is not None and self.count != 1:
             raise SettingError("count", "give either clients or count.")
+        if self.only_probes and not self.probes:
+            raise SettingError("only_probes", "this needs probes, or nothing would be saved.")
+        if self.sum and "statistics" in self.grants:
+            raise SettingError("grants", "a sum shows no client's statistics.")
+        if self.takes_whole_round and "count" in self.model_fields_set:
+            raise SettingError("count", "a sum needs at least 2. Leave this out to sum them all.")
         return self
+
+    @model_serializer(mode="wrap")
+    def _without_an_unused_count(self, dump: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return {k: v for k, v in dump(self).items() if k != "count" or not self.takes_whole_round}
+
+    @property
+    def takes_whole_round(self) -> bool:
+        return self.sum and self.clients is None and self.count == 1
 
 
 class Personalisation(Component):

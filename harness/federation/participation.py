@@ -23,7 +23,12 @@ class Participation:
                 "clients_per_round", f"only {len(active)} clients hold labelled examples."
             )
         for server_round in config.capture.rounds:
-            self.captured(server_round)
+            if len(captured := self.captured(server_round)) < 2 and config.capture.sum:
+                raise SettingError(
+                    "capture.sum",
+                    f"a sum needs at least 2 clients, and round {server_round} gives it "
+                    f"{len(captured)}.",
+                )
 
     @property
     def rate(self) -> float:
@@ -58,6 +63,8 @@ class Participation:
         if server_round not in capture.rounds:
             return []
         present = self.present(server_round)
+        if capture.takes_whole_round:
+            return present
         if capture.clients is None:
             if capture.count > len(present):
                 raise SettingError(
@@ -70,4 +77,4 @@ class Participation:
                 f"client {min(absent)} takes no part in round {server_round}. "
                 f"These do: {', '.join(map(str, present[:20])) or 'none'}.",
             )
-        return sorted(capture.clients)
+        return sorted(set(capture.clients))

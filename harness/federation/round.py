@@ -50,7 +50,7 @@ def play_round(
     outcome = Outcome(state, statistics)
     broadcasts = _broadcasts(federation, outcome)
     total, mean = aggregator.start(state), MeanStatistics(statistics)
-    captured = federation.participation.captured(state.round)
+    captured = set(federation.participation.captured(state.round))
     for client, answer in ask(broadcasts):
         outcome.senders.append(client)
         outcome.bytes_up += answer.size()

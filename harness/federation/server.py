@@ -16,9 +16,8 @@ from ..core.errors import RunError
 from ..core.storage import under_prefix, with_prefix
 from ..models.state import load_tensors_into, named_tensors
 from ..observation import Observation
-from ..observation.received import Received
 from .calls import Answer, Call, Exchange
-from .capture import observe
+from .capturer import Capturer
 from .checkpoint import Checkpoint
 from .federation import Federation
 from .measurement import global_scores, mean_metrics, personal_scores, spread_of_scores
@@ -31,9 +30,7 @@ class Recorder(Protocol):
 
     def record_round(self, row: dict[str, Any]) -> None: ...
 
-    def record_capture(
-        self, server_round: int, client: int, observation: Observation, truth: Params
-    ) -> None: ...
+    def record_capture(self, name: str, observation: Observation, truth: Params) -> None: ...
 
     def wants_to_stop(self, row: dict[str, Any]) -> bool:
         """Asked once the round is committed."""
@@ -79,14 +76,16 @@ class Server:
 
     def _train(self, exchange: Exchange) -> Outcome:
         state = self._state
+        capturer = Capturer(self.federation, state.round, self._recorder.record_capture)
         outcome = play_round(
             self.federation,
             state,
             self._statistics(shared_only=True),
             partial(self._ask, exchange, "train"),
             lambda client, kept: self._checkpoint.stage(client, state.round, kept),
-            self._capture,
+            lambda received: capturer.add(received, self._checkpoint.client_state(received.client)),
         )
+        capturer.finish()
         self._messages_sent[outcome.senders] += 1
         load_tensors_into(self._tensors, outcome.state.weights | outcome.statistics)
         self._adopt(cast_like(outcome.state.extras, state.extras), outcome.state.memory)
@@ -102,11 +101,6 @@ class Server:
             for client, broadcast in broadcasts.items()
         )
         return zip(broadcasts, exchange(calls), strict=True)
-
-    def _capture(self, received: Received) -> None:
-        when = received.round, received.client
-        earlier = self._checkpoint.client_state(received.client)
-        self._recorder.record_capture(*when, *observe(self.federation, received, earlier))
 
     def _scores(self, exchange: Exchange) -> dict[str, Any]:
         """Those that are due in this round. The last has them all."""

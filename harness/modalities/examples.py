@@ -1,13 +1,17 @@
 """Labelled examples that can be cut into batches: a client's real ones, or an attacker's guess."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from meta import Params
 from meta.params import Batch
 
+from ..core.errors import InputError
 from .inputs import Inputs
 
 Index = slice | Tensor
@@ -44,3 +48,17 @@ class Examples(ABC):
     def evaluation_batches(self) -> list[Index]:
         """Cuts that bound memory when no gradient is taken."""
         return [slice(start, start + 256) for start in range(0, len(self), 256)]
+
+    def sample(self, size: int, rng: np.random.Generator) -> "Examples":
+        """What a smaller client might hold: `size` of these, which is at most `largest_sample`."""
+        return self.subset(torch.from_numpy(rng.permutation(len(self))[:size]))
+
+    def largest_sample(self) -> int:
+        return len(self)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """The examples of several clients, one client after another."""
+        raise InputError(
+            f"{cls.__name__} has no method `joined`, to put clients' examples together."
+        )

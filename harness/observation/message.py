@@ -126,9 +126,7 @@ class ObservedMessage:
 
     def _check_clients(self, clients: tuple[int, ...]) -> None:
         count, nouns = self.inputs.known_count, f"{self.inputs.noun}s"
-        if count is None:
-            raise InputError(f"Clients that hold {nouns} cannot be summed.")
         if not all(type(size) is int and size > 0 for size in clients):
             raise InputError(f"clients must be positive numbers of {nouns}, not {clients}.")
-        if sum(clients) != count:
+        if count not in (None, sum(clients)):
             raise InputError(f"The clients hold {sum(clients)} {nouns}, not {count}.")

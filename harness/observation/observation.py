@@ -1,7 +1,6 @@
 """The ways to come by an Observation."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ from ..models.state import tracking_norms, trainable_parameters
 from ..training.local import LocalTraining
 from .files import read_observation, write_observation
 from .message import ObservedMessage
-from .sums import summed
+from .sums import RunningSum
 
 
 class Observation(ObservedMessage):
@@ -45,7 +44,8 @@ class Observation(ObservedMessage):
         blueprint: How to rebuild the model, if it is a registered one.
         caveats: Sentences on where the client differed from what is recorded here.
         clients: For the sum of several clients, how many examples each holds. `update` is then
-            their mean, weighted by those numbers, and `inputs` counts the examples of all.
+            their mean, weighted by those numbers, and `inputs` counts the examples of all. A
+            graph's examples are its labelled nodes.
         algorithm: The client's, if it did more than follow `training`. It ran as `client` in
             `round`, on `broadcast_extras`.
         algorithm_state: What it started from, if the server can tell that from earlier messages.
@@ -98,6 +98,8 @@ class Observation(ObservedMessage):
             )
         update = {name: grad for name, grad in gradient.items() if grad is not None}
         public = _public_copy(model, update, keep_statistics=statistics is not None)
+        # In the model's order, in which an attacker runs a defence that depends on it.
+        update = {name: update[name] for name in trainable_parameters(public)}
         return cls(
             model=public,
             inputs=inputs,
@@ -155,8 +157,20 @@ class Observation(ObservedMessage):
         They must share their weights and settings. Each is weighted by its number of examples, as
         FedAvg does. Labels are granted if every client's are, and statistics never.
         """
-        changes = summed(observations)
-        return replace(observations[0], **changes)
+        if not observations:
+            raise InputError("A sum needs at least one observation.")
+        counts = []
+        for position, one in enumerate(observations):
+            if one.inputs.known_count is None or one.clients is not None:
+                raise InputError(
+                    f"Observation {position} is not that of one client with a known number of "
+                    "examples."
+                )
+            counts.append(one.inputs.known_count)
+        total = RunningSum(observations[0], counts[0])
+        for one, count in zip(observations[1:], counts[1:], strict=True):
+            total.add(one, count)
+        return total.result()
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, which is enough to attack on another machine."""

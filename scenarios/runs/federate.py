@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from os import PathLike
@@ -15,6 +16,7 @@ from harness.core.registry import SettingError
 from harness.core.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
 from harness.data.dataset import data_root
 from harness.engines.simulation import cohort_of, simulate
+from harness.federation.capture_plan import check_capture
 from harness.federation.checkpoint import Checkpoint
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
@@ -93,6 +95,10 @@ def serving(
         facts["task"] = TASKS.describe(federation.task)
     if federation.byzantine:
         facts["byzantine_clients"] = sorted(federation.byzantine)
+    if notes := check_capture(federation):
+        facts["capture_notes"] = notes
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
     # Opened once and under the lock, since opening reads every file.
     checkpoint = functools.cache(lambda: Checkpoint(out / "checkpoint"))
     with (
@@ -177,11 +183,8 @@ class _Recorder:
             self._status = f"{main} {metric(main, row[main])}"
         self._advance(row["round"] / self._federation.config.rounds, self._status)
 
-    def record_capture(
-        self, server_round: int, client: int, observation: Observation, truth: Params
-    ) -> None:
+    def record_capture(self, name: str, observation: Observation, truth: Params) -> None:
         data = self._federation.data
-        name = f"round-{server_round:04}-client-{client:04}"
         about = {"class_names": list(data.class_names), "credit": data.credit}
         save_capture(self._run, name, observation, truth, **about)
 

@@ -20,6 +20,7 @@ from ..examples import Examples
 from .candidate_pool import NodePool
 from .examples import GraphExamples
 from .inputs import GraphInput
+from .neighbourhoods import adjacency_of, around, edges_among
 
 VICTIM_NODES = 10
 
@@ -56,10 +57,8 @@ class GraphData(LoadedData):
 
     def shard(self, rows: Tensor) -> GraphExamples:
         """The nodes `rows` and the edges among them."""
-        place = torch.full_like(self.labels, -1).index_put((rows,), torch.arange(len(rows)))
-        edges = place[self.edge_index]
-        kept = edges[:, (edges >= 0).all(0)]
-        return GraphExamples.of(self.features[rows], kept, self.row_labels[rows])
+        edges = edges_among(rows, self.edge_index, len(self.labels))
+        return GraphExamples.of(self.features[rows], edges, self.row_labels[rows])
 
     def test_examples(self) -> GraphExamples:
         return self._in_whole_graph(self.test)
@@ -94,7 +93,7 @@ class GraphData(LoadedData):
         """Up to `size` nodes, found breadth first, around each of `count` training nodes."""
         adjacency = self.adjacency()
         centres = rng.choice(np.flatnonzero(self.train.numpy()), count, replace=False).tolist()
-        return [_around(centre, size, adjacency, rng) for centre in centres]
+        return [around(centre, size, adjacency, rng) for centre in centres]
 
     def partition_facts(self, shards: Sequence[np.ndarray]) -> dict[str, Any]:
         """An edge is cut if no client holds both its ends. Its two directions count as one."""
@@ -118,24 +117,7 @@ class GraphData(LoadedData):
         return digest_of(self.features, self.edge_index, self.labels, *splits)
 
     def adjacency(self) -> sparse.csr_array:
-        """Symmetric: which nodes an edge joins, in either direction."""
-        count, ends = len(self.labels), self.edge_index.numpy()
-        directed = sparse.csr_array((np.ones(ends.shape[1], bool), tuple(ends)), (count, count))
-        return directed + directed.T
+        return adjacency_of(self.edge_index, len(self.labels))
 
     def _in_whole_graph(self, chosen: Tensor) -> GraphExamples:
         return GraphExamples.of(self.features, self.edge_index, self.labels.where(chosen, IGNORED))
-
-
-def _around(
-    centre: int, size: int, adjacency: sparse.csr_array, rng: np.random.Generator
-) -> np.ndarray:
-    found, seen = [centre], {centre}
-    for node in found:
-        if len(found) >= size:
-            break
-        neighbours = adjacency.indices[adjacency.indptr[node] : adjacency.indptr[node + 1]]
-        new = [other for other in rng.permutation(neighbours).tolist() if other not in seen]
-        found += new
-        seen.update(new)
-    return np.sort(found[:size])

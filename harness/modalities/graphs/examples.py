@@ -1,7 +1,11 @@
 """A graph's labelled nodes as examples."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,6 +16,7 @@ from ...core.errors import InputError
 from ...tasks.task import IGNORED
 from ..examples import Examples, Index
 from .inputs import GraphInput
+from .neighbourhoods import adjacency_of, around, component_sizes, edges_among
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +44,18 @@ class GraphExamples(Examples):
             )
         nodes = (labels != IGNORED).nonzero()[:, 0]
         return cls(features, edge_index, nodes, labels[nodes])
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """One graph with no edge between two parts. A node that two clients hold is there twice."""
+        starts = accumulate((len(part.features) for part in parts), initial=0)
+        placed = list(zip(parts, starts, strict=False))
+        return cls(
+            torch.cat([part.features for part in parts]),
+            torch.cat([part.edge_index + start for part, start in placed], 1),
+            torch.cat([part.nodes + start for part, start in placed]),
+            torch.cat([part.labels for part in parts]),
+        )
 
     def __len__(self) -> int:
         return len(self.nodes)
@@ -68,6 +85,18 @@ class GraphExamples(Examples):
     def evaluation_batches(self) -> list[Index]:
         # Each batch would run the whole graph again.
         return [slice(None)]
+
+    def sample(self, size: int, rng: np.random.Generator) -> "GraphExamples":
+        """`size` connected nodes, found breadth first around a labelled one, and their edges."""
+        adjacency, nodes = adjacency_of(self.edge_index, len(self.features)), self.nodes.numpy()
+        centre = int(rng.choice(nodes[component_sizes(adjacency)[nodes] >= size]))
+        rows = torch.from_numpy(around(centre, size, adjacency, rng))
+        edges = edges_among(rows, self.edge_index, len(self.features))
+        return GraphExamples.of(self.features[rows], edges, self._targets()[rows])
+
+    def largest_sample(self) -> int:
+        adjacency = adjacency_of(self.edge_index, len(self.features))
+        return int(component_sizes(adjacency)[self.nodes.numpy()].max())
 
     def _targets(self) -> Tensor:
         unlabelled = self.labels.new_full((len(self.features),), IGNORED)

@@ -1,6 +1,8 @@
 """Labelled images."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -19,6 +21,11 @@ class ImageExamples(Examples):
     images: Tensor
     labels: Tensor
     inputs: ImageInput
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        images = torch.cat([part.images for part in parts])
+        return cls(images, torch.cat([part.labels for part in parts]), parts[0].inputs)
 
     def __len__(self) -> int:
         return len(self.images)

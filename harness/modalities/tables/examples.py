@@ -1,6 +1,8 @@
 """Rows of a table, and their targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -22,6 +24,11 @@ class TableExamples(Examples):
     rows: Tensor
     labels: Tensor
     inputs: TableInput
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        rows = torch.cat([part.rows for part in parts])
+        return cls(rows, torch.cat([part.labels for part in parts]), parts[0].inputs)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -33,7 +33,7 @@ model = "model.py:build"
 compressor = "topk"
 error_feedback = true
 personalisation = {}
-capture = {rounds = [3]}
+capture = {rounds = [3], probes = [4]}
 """
 MODEL = """
 import os
@@ -113,14 +113,14 @@ def federate(project, *arguments):
 
 def results(folder):
     names = "model.safetensors", "rounds.jsonl", "observations/*"
-    return [file.read_bytes() for name in names for file in folder.glob(name)]
+    return [file.read_bytes() for name in names for file in sorted(folder.glob(name))]
 
 
 @pytest.fixture
 def embedded(project, command):
     command("federate", project / "run.toml", "--out", project / "embedded")
     expected = results(project / "embedded")
-    assert len(expected) == 3
+    assert len(expected) == 4
     return expected
 
 

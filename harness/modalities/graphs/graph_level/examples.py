@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,11 @@ class GraphBatchExamples(Examples):
     graphs: Sequence["Data"]
     labels: Tensor
     inputs: GraphBatchInput
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        graphs = [graph for part in parts for graph in part.graphs]
+        return cls(graphs, torch.cat([part.labels for part in parts]), parts[0].inputs)
 
     def __len__(self) -> int:
         return len(self.graphs)
