@@ -17,7 +17,7 @@ from ..core.errors import InputError
 from ..core.storage import load_tensors, save_tensors, under_prefix, with_prefix
 from ..modalities.inputs import INPUTS
 from ..models.architecture import MODELS, Blueprint
-from ..models.copying import copy_model
+from ..models.defended import as_defended
 from ..tasks.task import TASKS, Task
 from ..training.local import LocalTraining
 from .message import ObservedMessage
@@ -65,15 +65,18 @@ def read_observation(
     try:
         loss_fn = loss_fn or _stored_loss(header)
         blueprint = _rebuildable(header["blueprint"]) if model is None else None
-        source = blueprint if model is None else copy_model(model)
-        model = _restored(source, under_prefix("weights", tensors), header)
+        inputs, channel = INPUTS.resolve(header["inputs"]), Channel(**header["channel"])
+        weights = under_prefix("weights", tensors)
+        if model is not None:
+            model = as_defended(model, weights.keys(), channel.defences, inputs)
+        model = _restored(blueprint or model, weights, header)
         _restore_buffers(model, under_prefix("buffers", tensors))
         return cls(
             model=model,
             payload=tensors["payload"].numpy().tobytes(),
-            inputs=INPUTS.resolve(header["inputs"]),
+            inputs=inputs,
             training=header["training"] and LocalTraining(**header["training"]),
-            channel=Channel(**header["channel"]),
+            channel=channel,
             loss_fn=loss_fn,
             labels=tensors.get("labels"),
             statistics=under_prefix("statistics", tensors) or None,
