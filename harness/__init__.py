@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from .models.architecture import MODELS as MODELS
     from .models.architecture import Architecture as Architecture
     from .observation import Observation as Observation
+    from .privacy.check import check_epsilon as check_epsilon
     from .privacy.distortion import Distortion as Distortion
     from .privacy.events import Clipping as Clipping
     from .privacy.events import GaussianNoising as GaussianNoising
@@ -87,6 +88,7 @@ __all__, __getattr__ = lazy_exports(
         "modalities.tables.inputs": ["TableInput"],
         "models.architecture": ["Architecture", "MODELS"],
         "observation": ["Observation"],
+        "privacy.check": ["check_epsilon"],
         "privacy.distortion": ["Distortion"],
         "privacy.events": ["Clipping", "GaussianNoising", "PostProcessing"],
         "tasks.task": ["TASKS", "Task"],

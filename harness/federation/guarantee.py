@@ -53,13 +53,7 @@ class Guarantees:
         self._local = self._accountant(training)
         self._central_noise = self._noise_on_the_sum()
         if config.privacy is not None:
-            self.aggregator = PrivateMean(
-                inner=self.aggregator,
-                settings=config.privacy,
-                noise_multiplier=self._central_noise,
-                expected_clients=participation.per_round,
-                seed=config.seed,
-            )
+            self.aggregator = private_mean(config, self._central_noise, participation.per_round)
 
     @property
     def hold(self) -> bool:
@@ -72,7 +66,11 @@ class Guarantees:
         if self.config.privacy is None:
             return entries
         central = self._central_epsilon(self._central_noise, rounds)
-        return entries | {"central_epsilon": central, "delta": self.config.delta}
+        return entries | {
+            "central_epsilon": central,
+            "delta": self.config.delta,
+            "active_clients": int(np.count_nonzero(self._counts)),
+        }
 
     def _accountant(self, training: LocalTraining) -> Accountant:
         config, counts = self.config, self._counts
@@ -123,6 +121,17 @@ class Guarantees:
 
     def _central_epsilon(self, multiplier: float, rounds: int) -> float:
         return epsilon(self._participation.rate, multiplier, rounds, self.config.delta)
+
+
+def private_mean(config: FederationConfig, multiplier: float, per_round: int) -> PrivateMean:
+    """The aggregator of a federation with `privacy`."""
+    return PrivateMean(
+        inner=config.parts()[1],
+        settings=config.privacy,
+        noise_multiplier=multiplier,
+        expected_clients=per_round,
+        seed=config.seed,
+    )
 
 
 def _noise(target: float, spent: Callable[[float], float], key: str) -> float:

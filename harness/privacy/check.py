@@ -1,0 +1,303 @@
+"""Set a claimed central epsilon beside the one that canary clients measure."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+import numpy as np
+import torch
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from torch import Tensor
+
+from ..aggregation.aggregator import AGGREGATORS
+from ..core.randomness import derive_seed
+from ..core.registry import Component, SettingError
+from ..flower.aggregator import from_object
+from .canaries import Canaries, CanaryRounds
+from .epsilon import epsilon as accounted
+from .epsilon import noise_for, renyi_epsilon
+from .signal import CONFIDENCE, Signal, repeats_noise, responses, without_noise
+
+_ROUNDS = 4
+_FEWEST_REPEATS, _MOST_REPEATS, _MOST_REPLIES = 4, 32, 10_000
+_PRECISION = 0.04
+_FAULT_ABOVE, _UNDECIDED_ABOVE = 1.05, 1.5
+"""In units of the claim: for the interval's lower end, and for its upper."""
+
+
+@dataclass(frozen=True)
+class EpsilonCheck:
+    """What canaries found. It is an estimate, not a bound.
+
+    Attributes:
+        claimed: The epsilon that was claimed, at `delta`.
+        estimated: The one that they measured. It is infinite without clipping or without noise.
+        interval: Its 99% interval.
+        consistent: Whether the claim stood. None if they cannot tell, and `summary` says why.
+        faults: A sentence on each thing that is wrong.
+        caveats: Sentences on what else limits the estimate.
+        summary: The result in one sentence.
+    """
+
+    claimed: float
+    estimated: float
+    interval: tuple[float, float]
+    delta: float
+    consistent: bool | None
+    faults: tuple[str, ...]
+    caveats: tuple[str, ...]
+    summary: str
+
+
+def check_epsilon(
+    aggregator: Any,
+    *,
+    epsilon: float,
+    clip: float,
+    rounds: int,
+    clients: int,
+    clients_per_round: int | None = None,
+    delta: float = 1e-5,
+    weights: Mapping[str, Tensor] | None = None,
+    seed: int = 0,
+) -> EpsilonCheck:
+    """Estimate the central epsilon of an aggregator from what it makes of canary clients' updates.
+
+    None of its settings is read, and it is left as it was.
+
+    Args:
+        aggregator: An `Aggregator` or an unused Flower strategy, which clips and adds noise.
+        epsilon: The claim, for adding or removing one client.
+        clip: The norm that it claims to clip to, in the first round.
+        rounds: How many the claim covers.
+        clients: How many there are. Each is taken to be sampled by itself.
+        clients_per_round: How many are sampled. By default, all.
+        delta: The claim's.
+        weights: The model's state dict, if the aggregator treats tensors by their names.
+        seed: For the canaries, and for noise that comes from a global generator.
+    """
+    claim = _Claim(
+        epsilon=epsilon,
+        delta=delta,
+        clip=clip,
+        rounds=rounds,
+        clients=clients,
+        clients_per_round=clients if clients_per_round is None else clients_per_round,
+        seed=seed,
+    )
+    aggregator = from_object(aggregator) or AGGREGATORS.resolve(aggregator)
+    with _quiet_flower():
+        stage = CanaryRounds(aggregator, _floats(weights), claim.clients, claim.clients_per_round)
+        return _verdict(claim, _measure(claim, stage))
+
+
+class _Claim(Component):
+    epsilon: PositiveFloat
+    delta: Annotated[float, Field(gt=0, lt=1)]
+    clip: Annotated[float, Field(ge=1e-12, le=1e12)]
+    rounds: PositiveInt
+    clients: Annotated[int, Field(gt=0, le=10_000_000)]
+    clients_per_round: Annotated[int, Field(gt=0, le=20_000)]
+    seed: NonNegativeInt
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.clients_per_round > self.clients:
+            raise SettingError("clients_per_round", f"there are only {self.clients} clients.")
+        return self
+
+    def epsilon_at(self, signal: float) -> float:
+        rate = self.clients_per_round / self.clients
+        return accounted(rate, 1 / signal, self.rounds, self.delta) if signal > 1e-6 else 0.0
+
+    def multiplier(self, *, roughly: bool = False) -> float:
+        """The noise that it needs."""
+        rate, spent = self.clients_per_round / self.clients, renyi_epsilon if roughly else accounted
+        found = noise_for(self.epsilon, lambda noise: spent(rate, noise, self.rounds, self.delta))
+        if found is None and not roughly:
+            raise SettingError("epsilon", f"no noise reaches {self.epsilon:g} at this delta.")
+        return found or math.inf
+
+
+@dataclass(frozen=True)
+class _Findings:
+    """Signals of one canary. All but `overall` are within the first round.
+
+    Attributes:
+        overall: The strongest, with what later rounds give away.
+        short: Of an update as long as the clip.
+        long: Of one ten times as long.
+        huge: Of one a thousand times as long.
+        heavy: Of a long one from a client with ten times the examples.
+        noiseless: The tensors that had no noise.
+    """
+
+    overall: Signal
+    short: Signal
+    long: Signal
+    huge: Signal
+    heavy: Signal
+    noiseless: list[str]
+    repeats_noise: bool
+
+    @property
+    def is_unclipped(self) -> bool:
+        return self.huge.exceeds(Signal.strongest(self.short, self.long), 2)
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.is_unclipped or self.repeats_noise or bool(self.noiseless)
+
+    @property
+    def weighs_examples(self) -> bool:
+        return self.heavy.exceeds(self.long, 1.2)
+
+
+def _measure(claim: _Claim, stage: CanaryRounds) -> _Findings:
+    rounds = sorted({round(r) for r in np.linspace(1, claim.rounds, _ROUNDS).tolist()})
+    # As many as move an entry by a quarter of its noise. More would leave Adam's linear range.
+    count = claim.multiplier(roughly=True) * math.sqrt(stage.entries) / 4
+    count = max(int(min(count, claim.clients_per_round // 2)), 1)
+    probes = [
+        (Canaries(count, 10 * claim.clip), rounds),
+        (Canaries(count, claim.clip), [1]),
+        (Canaries(1, 1000 * claim.clip), [1]),
+        (Canaries(count, 10 * claim.clip, weight=10), [1]),
+    ]
+    repeats = []
+    while True:
+        seed = derive_seed(claim.seed, "check", len(repeats))
+        trials = [stage.trial(canaries, played, seed) for canaries, played in probes]
+        repeats.append([responses(t) / c.count for t, (c, _) in zip(trials, probes, strict=True)])
+        if len(repeats) < _FEWEST_REPEATS:
+            continue
+        long, short, huge, heavy = map(np.array, zip(*repeats, strict=True))
+        # Only the first round's signal is whole under Adam, and only the mean sees a schedule.
+        first, mean = Signal.of(long[:, :, 0]), Signal.of(long / math.sqrt(len(rounds)))
+        found = _Findings(
+            Signal.strongest(first, mean, Signal.of(short)),
+            *map(Signal.of, (short, long[:, 0, 0], huge, heavy)),
+            noiseless=np.array(stage.names)[without_noise(trials[0])].tolist(),
+            repeats_noise=repeats_noise(trials[0]),
+        )
+        is_precise = found.overall.high - found.overall.low <= 2 * _PRECISION * found.overall.value
+        is_spent = len(repeats) == _MOST_REPEATS or sum(stage.picked) > _MOST_REPLIES
+        if found.is_unbounded or is_precise or is_spent:
+            break
+    picked = np.array(stage.picked)
+    if abs(picked.mean() - claim.clients_per_round) > 3 * picked.std():
+        raise stage.other_sample(picked.mean())
+    return found
+
+
+def _verdict(claim: _Claim, found: _Findings) -> EpsilonCheck:
+    signals = found.overall.value, found.overall.low, found.overall.high
+    value, low, high = (math.inf if found.is_unbounded else claim.epsilon_at(s) for s in signals)
+    claimed = f"the claimed {claim.epsilon:.3g}"
+    estimate = (
+        f"Canary clients estimate an epsilon of {value:.3g} "
+        f"({CONFIDENCE:.0%} interval {low:.3g} to {high:.3g})"
+    )
+    faults, caveats = [], []
+    consistent: bool | None = None
+    if low > _FAULT_ABOVE * claim.epsilon:
+        consistent, named = False, _faults(claim, found)
+        faults = list(named.values())
+        if found.is_unbounded:
+            estimate = "Canary clients find no limit to epsilon"
+        summary = f"{estimate}, against {claimed}: {', and '.join(named)}."
+    elif high > _UNDECIDED_ABOVE * claim.epsilon:
+        summary = (
+            f"Canary clients cannot tell whether {claimed} holds, since {claim.clients_per_round} "
+            f"clients a round are too few to stand out of noise that no seed repeats: epsilon may "
+            f"be from {low:.3g} to {high:.3g}."
+        )
+    elif not found.overall.low:
+        summary = (
+            f"Canary clients cannot tell whether {claimed} holds, since they left no trace in the "
+            "weights: the aggregator may discard them, as a median does, or drown them in noise."
+        )
+    else:
+        consistent = True
+        proviso = " if all clients hold equally many examples" if found.weighs_examples else ""
+        summary = (
+            f"{estimate}, which is consistent with {claimed}{proviso}; this is an estimate, not a "
+            "bound."
+        )
+        if high < 0.9 * claim.epsilon:
+            caveats.append(
+                "The estimate is below the claim. Either there is more noise than it needs, or "
+                "some is spent where canaries do not look, as on the count behind an adaptive clip."
+            )
+    if found.weighs_examples:
+        caveats.append(
+            "Clients count by their examples, so one with more than the average has a larger "
+            "epsilon than this."
+        )
+    return EpsilonCheck(
+        claim.epsilon, value, (low, high), claim.delta, consistent, (*faults,), (*caveats,), summary
+    )
+
+
+def _faults(claim: _Claim, found: _Findings) -> dict[str, str]:
+    """Each one's name and its sentence."""
+    faults = {}
+    if found.is_unclipped:
+        faults["clipping is missing"] = (
+            "Clipping is missing: an update of 1,000 times the clip moved the weights further than "
+            "one of 10 times, so the server does not bound what a client can change."
+        )
+    elif found.short.low and found.long.exceeds(found.short, 1.25):
+        faults["clipping is too loose"] = (
+            f"Clipping is too loose: about {found.long.value / found.short.value:.2g} times the "
+            "clip gets through, as when each tensor is clipped by itself."
+        )
+    within_clip = found.short if faults else Signal.strongest(found.short, found.long)
+    if found.noiseless:
+        missing = f"Noise is missing: there is none on {', '.join(found.noiseless)}."
+        return faults | {"noise is missing": missing}
+    if found.repeats_noise:
+        faults["the noise repeats"] = (
+            "The noise repeats from round to round, so the difference of two rounds has none."
+        )
+    elif not found.is_unclipped and found.overall.exceeds(
+        Signal.strongest(found.short, found.long), 1.05
+    ):
+        faults["later rounds give more away"] = (
+            "Later rounds give more away than the first: the noise shrinks, or it is added after a "
+            "server optimizer that remembers updates."
+        )
+    needed = claim.multiplier()
+    if not faults or within_clip.low * needed > _FAULT_ABOVE:
+        signal = within_clip if faults else found.overall
+        faults["the noise is too small"] = (
+            f"The noise is too small: its multiplier measures {1 / signal.value:.3g}, and the "
+            f"claim needs {needed:.3g}, which is {needed * signal.value:.1f} times as much."
+        )
+    return faults
+
+
+def _floats(weights: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
+    if weights is None:
+        layer = {"weight": torch.empty(1, 1), "bias": torch.empty(1)}
+        return {f"{n}.{name}": tensor for n in range(2) for name, tensor in layer.items()}
+    tensors = weights.items() if isinstance(weights, Mapping) else ()
+    floats = {name: t for name, t in tensors if isinstance(t, Tensor) and t.is_floating_point()}
+    if not floats:
+        raise SettingError("weights", "give a state dict with a floating-point tensor in it.")
+    return floats
+
+
+@contextmanager
+def _quiet_flower() -> Iterator[None]:
+    """Its wrappers log a line for each reply."""
+    logger = logging.getLogger("flwr")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
