@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .channel.payload import save_payload as save_payload
     from .core.errors import InputError as InputError
     from .core.errors import RunError as RunError
+    from .crafted import craft as craft
     from .data.dataset import DATASETS as DATASETS
     from .data.dataset import Dataset as Dataset
     from .data.dataset import LoadedData as LoadedData
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from .modalities.tables.inputs import TableInput as TableInput
     from .models.architecture import MODELS as MODELS
     from .models.architecture import Architecture as Architecture
+    from .models.penalties import add_penalty as add_penalty
     from .observation import Observation as Observation
     from .privacy.check import check_epsilon as check_epsilon
     from .privacy.distortion import Distortion as Distortion
@@ -69,6 +71,7 @@ __all__, __getattr__ = lazy_exports(
         "channel.defences": ["DEFENCES", "Defence"],
         "channel.payload": ["PayloadError", "save_payload"],
         "core.errors": ["InputError", "RunError"],
+        "crafted": ["craft"],
         "data.dataset": ["DATASETS", "Dataset", "LoadedData"],
         "data.partitions": ["PARTITIONS", "Partition"],
         "engines.cohort": ["COHORTS", "Cohort"],
@@ -87,6 +90,7 @@ __all__, __getattr__ = lazy_exports(
         "modalities.tables.examples": ["TableExamples"],
         "modalities.tables.inputs": ["TableInput"],
         "models.architecture": ["Architecture", "MODELS"],
+        "models.penalties": ["add_penalty"],
         "observation": ["Observation"],
         "privacy.check": ["check_epsilon"],
         "privacy.distortion": ["Distortion"],

@@ -50,7 +50,8 @@ def channel_mod(
         model: One of the structure that the clients train.
         arrayrecord_key: Which of several records holds the weights.
     """
-    if inner := [defence for defence in channel.defences if defence.overrides(*TRAINING_STAGES)]:
+    stages = "defend_model", *TRAINING_STAGES
+    if inner := [defence for defence in channel.defences if defence.overrides(*stages)]:
         raise InputError(
             f"The defence {DEFENCES.name_of(inner[0])!r} acts inside training steps, which "
             "a mod does not see. Leave it out of the mod's channel, and train with "
