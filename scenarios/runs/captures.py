@@ -83,7 +83,9 @@ def load_observation(
         if "inputs" not in header:
             raise InputError(f"{file} is a damaged observation: it describes no inputs.")
         inputs, weights = INPUTS.resolve(header["inputs"]), under_prefix("weights", tensors)
-        model = fitting_blueprint(architecture, inputs, weights).build()
+        stored = header.get("blueprint")
+        defences = stored.get("defences", ()) if isinstance(stored, dict) else ()
+        model = fitting_blueprint(architecture, inputs, weights, defences=defences).build()
     observation = Observation.load(file, model=model, loss_fn=loss_fn)
     if device is None or device == next(observation.model.parameters()).device:
         return observation
@@ -97,12 +99,16 @@ def load_observation(
 
 
 def fitting_blueprint(
-    architecture: Architecture, inputs: Inputs, weights: Params, classes: int = 10
+    architecture: Architecture,
+    inputs: Inputs,
+    weights: Params,
+    classes: int = 10,
+    defences: Any = (),
 ) -> Blueprint:
     """With as many classes as `weights` have, where the architecture takes that number."""
 
     def with_classes(count: int) -> Blueprint:
-        return Blueprint(architecture=architecture, inputs=inputs, classes=count)
+        return Blueprint(architecture=architecture, inputs=inputs, classes=count, defences=defences)
 
     if weights:
         for name, own in with_classes(classes).build().state_dict().items():
