@@ -1,7 +1,6 @@
 """What a membership trial may draw from a dataset."""
 
 import hashlib
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -41,14 +40,6 @@ class CandidatePool:
         """As the attacker gets them: `inputs`, `labels`, and whatever else the model takes."""
         return examples.truth()
 
-    def joined(self, parts: Sequence[Examples], order: Tensor) -> Params:
-        """What `stored` gives for all together, in that order, if it has a row for each."""
-        stored = [self.stored(part) for part in parts]
-        for part, own in zip(parts, stored, strict=True):
-            if any(t.shape != (len(part), *stored[0][name].shape[1:]) for name, t in own.items()):
-                return {}
-        return {name: torch.cat([own[name] for own in stored])[order] for name in stored[0]}
-
     def links(
         self, trained_on: Examples, rows: np.ndarray, places: np.ndarray, rng: np.random.Generator
     ) -> Params:
@@ -77,5 +68,5 @@ def _inputs(examples: Examples) -> list[np.ndarray]:
     return [tensor.detach().cpu().float().contiguous().numpy() for tensor in inputs]
 
 
-def _digest(arrays: Sequence[np.ndarray]) -> bytes:
+def _digest(arrays: tuple[np.ndarray, ...] | list[np.ndarray]) -> bytes:
     return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()

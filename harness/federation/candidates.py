@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ..core.errors import InputError
 from ..core.randomness import numpy_stream, torch_stream
 from ..core.storage import with_prefix
 from ..data.candidate_pool import CandidatePool, fingerprints
@@ -34,41 +35,38 @@ _PUBLIC: WeakKeyDictionary[Federation, tuple[Params, frozenset[bytes]]] = WeakKe
 
 
 def membership_trial(
-    federation: Federation,
-    clients: Sequence[int],
-    members: Examples | Sequence[Examples],
-    server_round: int,
+    federation: Federation, clients: Sequence[int], members: Examples, server_round: int
 ) -> Params:
-    """What to add to the truth of a message that `clients` made from `members`, or each from its own.
+    """What to add to the truth of a message that `clients` made from `members`.
 
     Each member among the candidates comes with equally many non-members of its label. No candidate
     equals another, or a public example. It is empty where too few such members can be found.
     """
-    parts = [members] if isinstance(members, Examples) else members
     try:
-        return _trial(federation, clients, parts, server_round)
-    except Exception as error:  # Data of a plug-in may not suit a trial, and its run must go on.
+        return _trial(federation, clients, members, server_round)
+    except InputError:  # Examples of a plug-in may have no `joined`.
+        return {}
+    except Exception as error:  # Whatever else its code raises, the run must go on.
         said = f"{type(error).__name__}: {error}"
         warnings.warn(f"A captured message has no membership trial. {said}", stacklevel=2)
         return {}
 
 
 def _trial(
-    federation: Federation, clients: Sequence[int], parts: Sequence[Examples], server_round: int
+    federation: Federation, clients: Sequence[int], members: Examples, server_round: int
 ) -> Params:
     pool, seed = federation.data.candidate_pool(), federation.config.seed
-    rng = numpy_stream(seed, "candidates", server_round, len(parts[0]), *clients)
+    rng = numpy_stream(seed, "candidates", server_round, len(members), *clients)
     rows = np.concatenate([federation.shards[client] for client in clients])
-    inside = [pool.members(part, rows).to(torch.device("cpu")) for part in parts]
-    labels = torch.cat([part.labels for part in inside])
-    if len(labels) < FEWEST_MEMBERS or _are_corrupted(federation, clients):
+    inside = pool.members(members, rows).to(torch.device("cpu"))
+    if len(inside) < FEWEST_MEMBERS or _are_corrupted(federation, clients):
         return {}
     public, seen = _public(federation, pool)
     if not public:
         return {}
 
-    known, prints = set(seen), [own for part in inside for own in fingerprints(part)]
-    order = rng.permutation(len(labels))
+    known, prints = set(seen), fingerprints(inside)
+    order = rng.permutation(len(inside))
     chosen = order[_are_new([prints[at] for at in order], known)]
     chosen = chosen[: _fitting(MOST_MEMBERS, federation, 3)]
     if len(chosen) < FEWEST_MEMBERS:
@@ -77,7 +75,8 @@ def _trial(
         known.update(fingerprints(pool.examples(rows)))
 
     spare = _spare_rows(federation, pool, clients, rng)
-    strata, spare_strata = _strata(labels[chosen], pool.labels[spare], federation.task.has_classes)
+    targets = inside.labels[chosen], pool.labels[spare]
+    strata, spare_strata = _strata(*targets, federation.task.has_classes)
     ratio = min(_MOST_FOR_EACH_MEMBER, _fitting(MOST_NON_MEMBERS, federation, 1.5) // len(chosen))
     # More than are needed, since some will turn out to be members or duplicates.
     wanted = {stratum: 2 * (ratio + 1) * count + 8 for stratum, count in Counter(strata).items()}
@@ -89,27 +88,18 @@ def _trial(
     kept, rivals = _matched(strata, spare_strata[drawn][new], ratio)
     if len(kept) < FEWEST_MEMBERS:
         return {}
-    chosen, outside = np.sort(chosen[kept]), outside.subset(torch.from_numpy(new[rivals]))
+    chosen, outside = chosen[kept], outside.subset(torch.from_numpy(new[rivals]))
     for augmentation in federation.config.augment:
         outside = augmentation.apply(outside, torch_stream(int(rng.integers(2**62)), "augment"))
 
     shuffled = torch.from_numpy(rng.permutation(len(chosen) + len(outside)))
-    candidates = pool.joined([*_taken(inside, chosen), outside], shuffled)
-    if not candidates:
-        return {}
-    places = np.full(len(labels), -1)
+    both = inside.joined([inside.subset(torch.from_numpy(chosen)), outside])
+    candidates = pool.stored(both.subset(shuffled))
+    places = np.full(len(inside), -1)
     places[chosen] = shuffled.argsort()[: len(chosen)].numpy()
-    key = {"is_member": shuffled < len(chosen), **pool.links(parts[0], rows, places, rng)}
+    key = {"is_member": shuffled < len(chosen), **pool.links(members, rows, places, rng)}
     question = with_prefix("candidates", candidates) | with_prefix("public", public)
     return with_prefix(QUESTION, question) | with_prefix(KEY, key)
-
-
-def _taken(parts: Sequence[Examples], positions: np.ndarray) -> Iterator[Examples]:
-    """Each part's share of these sorted positions, which count through all of them."""
-    for part in parts:
-        if len(own := positions[(positions >= 0) & (positions < len(part))]):
-            yield part.subset(torch.from_numpy(own))
-        positions = positions - len(part)
 
 
 def _are_corrupted(federation: Federation, clients: Sequence[int]) -> bool:

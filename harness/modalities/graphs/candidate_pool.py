@@ -40,6 +40,7 @@ class NodePool(CandidatePool):
 
     def members(self, trained_on: Examples, rows: np.ndarray) -> Examples:
         """The nodes whose labels were trained on, and their neighbours."""
+        rows = self._rows_of(trained_on, rows)
         return self.examples(rows[self._reached(trained_on, rows)])
 
     def links(
@@ -50,6 +51,7 @@ class NodePool(CandidatePool):
         That pair keeps one end. Its other is of the same class, and has features as similar.
         """
         assert isinstance(trained_on, GraphExamples)
+        rows = self._rows_of(trained_on, rows)
         nodes, places = self._reached(trained_on, rows)[places >= 0], places[places >= 0]
         position = np.full(len(rows), -1)
         position[nodes] = np.arange(len(nodes))
@@ -73,6 +75,13 @@ class NodePool(CandidatePool):
             return {}
         is_edge = torch.arange(len(pairs)) % 2 == 0
         return {"pairs": torch.from_numpy(places[np.array(pairs)]), "is_edge": is_edge}
+
+    def _rows_of(self, trained_on: Examples, held: np.ndarray) -> np.ndarray:
+        """Found by their features, since a message may come from part of a client's graph."""
+        assert isinstance(trained_on, GraphExamples)
+        features = self._data.features[held].numpy()
+        rows = {own.tobytes(): row for own, row in zip(features, held, strict=True)}
+        return np.array([rows[own.tobytes()] for own in trained_on.features.cpu().numpy()])
 
     def _reached(self, trained_on: Examples, rows: np.ndarray) -> np.ndarray:
         """Positions in the client's graph."""

@@ -73,11 +73,11 @@ def test_there_is_none_without_enough_members_and_their_equals(settings):
 def test_the_members_of_a_sum_come_from_all_of_its_clients():
     federation = trial_of(max_examples=30)[0]
     drawn = [federation.draw(client, 1) for client in (1, 3)]
-    candidates, _, is_member = parts(membership_trial(federation, [1, 3], drawn, 1))
+    members = drawn[0].joined(drawn)
+    candidates, _, is_member = parts(membership_trial(federation, [1, 3], members, 1))
     assert_matched(candidates["labels"], is_member)
-    sent = {row for own in drawn for row in rows(own.pixels())}
-    assert set(rows(candidates["inputs"][is_member])) == sent
-    assert sent.isdisjoint(rows(candidates["inputs"][~is_member]))
+    assert set(rows(candidates["inputs"][is_member])) == set(rows(members.pixels()))
+    assert set(rows(candidates["inputs"][~is_member])).isdisjoint(rows(members.pixels()))
 
 
 def test_held_out_examples_are_no_candidates():
@@ -112,9 +112,13 @@ def test_real_targets_are_matched_closely_for_a_client_of_large_ones():
     assert roc_auc_score(is_member, candidates["labels"]) == pytest.approx(0.5, abs=0.02)
 
 
-def test_a_graph_asks_about_nodes_and_about_edges_beside_pairs_that_look_alike():
+@pytest.mark.parametrize("nodes", [None, 200])
+def test_a_graph_asks_about_nodes_and_about_edges_beside_pairs_that_look_alike(nodes):
     dataset = {"name": "generated-graph", "size": 1400, "labels": "all"}
-    _, members, trial = trial_of(dataset=dataset, model="gat", partition="metis")
+    federation, members, trial = trial_of(dataset=dataset, model="gat", partition="metis")
+    if nodes:
+        members = members.sample(nodes, np.random.default_rng(0))
+        trial = membership_trial(federation, [0], members, 1)
     candidates, public, is_member = parts(trial)
     assert_matched(candidates["labels"], is_member)
     node = {row: at for at, row in enumerate(rows(members.features))}

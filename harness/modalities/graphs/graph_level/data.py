@@ -2,10 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from meta import Params
@@ -54,14 +52,6 @@ class GraphSetData(LoadedData):
 
 
 class _GraphPool(CandidatePool):
-    """Graphs differ in size, so they are stored as one batch."""
-
     def stored(self, examples: Examples) -> Params:
         edges = examples.batch()[0].edge_attr
         return examples.truth() | ({} if edges is None else {"edge_attr": edges})
-
-    def joined(self, parts: Sequence[Examples], order: Tensor) -> Params:
-        sets = cast(Sequence[GraphBatchExamples], parts)
-        graphs = [graph for part in sets for graph in part.graphs]
-        labels = torch.cat([part.labels for part in sets])
-        return self.stored(GraphBatchExamples(graphs, labels, sets[0].inputs).subset(order))
