@@ -39,6 +39,11 @@ class Reconstruction:
     details: dict[str, Any] = field(default_factory=dict)
     description: Inputs | None = None
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Under the names that `Examples.truth` gives the real ones."""
+        edges = {} if self.edge_index is None else {"edge_index": self.edge_index}
+        return {"inputs": self.inputs, "labels": self.labels, **edges}
+
 
 class Budget:
     """The time that an attack may take, and where it reports the fraction of its work that is done.

@@ -70,9 +70,17 @@ def check_modality(modality: Modality, observation: Observation, truth: Params) 
 
 
 def check_audit(
-    audit: Audit, observation: Observation, truth: Params, unrelated: Params, classes: int
+    audit: Audit,
+    observation: Observation,
+    truth: Params,
+    unrelated: Params,
+    classes: int,
+    question: Params | None = None,
 ) -> None:
-    """`observation` must give the answer away. `unrelated` is the truth of another client."""
+    """`observation` must give the answer away. `unrelated` is the truth of another client.
+
+    `question` goes to `Audit.answer`.
+    """
     modality = modality_named(modality_name(observation.inputs))
     try:
         found = invert(observation)
@@ -81,7 +89,7 @@ def check_audit(
 
     def examine(against: Params) -> Series:
         with _left_alone(observation), borrowed_torch_generator(0):
-            guess = audit.guess(observation, 0)
+            guess = audit.answer(observation, question or {}, 0)
         scores = None if found is None else modality.score(found, against)
         granted = observation.labels is not None
         with _unchanged(lambda: against, "Scoring must leave the truth as it is."):

@@ -5,11 +5,13 @@ from typing import Any, ClassVar
 
 from harness.core.errors import InputError
 from harness.core.registry import Component, Registry
+from harness.modalities.examples import Examples
 from harness.modalities.inputs import INPUTS, Inputs
 from harness.observation import Observation
 from meta import Params
 
 from .attack import Budget, Reconstruction
+from .layers.domain import domain_of
 
 Scores = dict[str, Any]
 
@@ -40,10 +42,15 @@ class Modality(Component):
     """Register a subclass in `MODALITIES`, under the name that its `Inputs` has in `INPUTS`.
 
     Data that can be rebuilt sets `leakage` and writes `attack`, `score` and `is_broken`. Other data
-    only says why not, in `no_reconstruction`.
+    only says why not, in `no_reconstruction`. A defence can be said to resist only where there are
+    also `scale_invariant` and `examples`.
+
+    Attributes:
+        scale_invariant: The name in `ATTACKS` of one that goes by the update's direction alone.
     """
 
     leakage: ClassVar[Leakage]
+    scale_invariant: ClassVar[str | None] = None
     no_reconstruction: ClassVar[str] = "no attack is registered for this kind of data."
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
@@ -60,6 +67,10 @@ class Modality(Component):
 
     def score_with_lpips(self, found: Reconstruction, truth: Params) -> Scores:
         raise InputError("lpips: it scores images, and these are not images.")
+
+    def examples(self, description: Inputs, tensors: Params) -> Examples:
+        """The inverse of `Examples.truth`, so that the truth and a guess can be replayed."""
+        return domain_of(description).examples(tensors["inputs"], tensors["labels"])
 
     def is_broken(self, scores: Scores) -> bool:
         """Whether a message gave away clearly more than an attacker knows without it."""

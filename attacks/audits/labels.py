@@ -3,12 +3,15 @@
 from functools import reduce
 
 import numpy as np
+from scipy.stats import dirichlet_multinomial
 from torch import Tensor
 
 from ..modality import NotApplicableError
 from .audit import AUDITS, Audit, Case, Finding, Series
 
 _DRAWS = 9999
+_CONCENTRATIONS = np.geomspace(1e6, 1e-2, 33)
+"""Of a Dirichlet around the public shares: from clients that are all alike to one class each."""
 
 
 @AUDITS.register("labels")
@@ -16,8 +19,8 @@ class Labels(Audit):
     """The share of the labels that the reconstruction holds, in any order, beside chance.
 
     Chance is what the same guess would get against labels drawn by the public shares of the
-    classes, or evenly where those are not known. A message is broken from half way between chance
-    and all.
+    classes, or evenly where those are not known, for a client that is as skewed as this one. A
+    message is broken from half way between chance and all.
     """
 
     measure = "Share of labels found"
@@ -32,16 +35,16 @@ class Labels(Audit):
             raise NotApplicableError("The labels audit counts classes, and these targets are not.")
         true, found = _classes(true), _classes(found)
         classes = max(case.classes, 2, *(int(t.max()) + 1 for t in (true, found) if len(t)))
-        shares = np.full(classes, 1 / classes)
+        held, shares = np.bincount(true.numpy(), minlength=classes), np.full(classes, 1 / classes)
         if (public := case.truth.get("public/class_shares")) is not None:
-            shares = np.pad(public.double().numpy(), (0, classes))
+            known = np.pad(public.double().numpy(), (0, classes))[:classes]
+            # A small public set may lack a class that the client holds.
+            shares = np.where(known > 0, known, shares * (held > 0))
 
         named, counts = np.unique(found.numpy(), return_counts=True)
-        hits = np.minimum(np.bincount(true.numpy(), minlength=classes)[named], counts).sum()
-        # The classes that the guess does not name are drawn as one.
-        odds = np.append(shares[named] / shares.sum() * (1 - 1e-12), 0)
-        draws = np.random.default_rng(0).multinomial(len(true), odds, _DRAWS)
-        lucky = np.minimum(draws[:, :-1], counts).sum(1)
+        hits = np.minimum(held[named], counts).sum()
+        draws = _clients_like(held, shares, named)
+        lucky = np.minimum(draws, counts).sum(1)
         figure, chance = float(hits / len(true)), float(lucky.mean() / len(true))
         # The truth counts as one more draw, so that no result is impossible by luck.
         outcomes = np.append(lucky, hits)
@@ -54,6 +57,21 @@ class Labels(Audit):
         details = [finding.details for finding in series.findings]
         chances = reduce(np.convolve, (np.array(own["chances_of_misses"]) for own in details))
         return bool(chances[: sum(own["misses"] for own in details) + 1].sum() < series.luck)
+
+
+def _clients_like(held: np.ndarray, shares: np.ndarray, named: np.ndarray) -> np.ndarray:
+    """Counts of the classes `named`, in made-up clients with the size and the skew of `held`.
+
+    Against independent labels, a blind guess of one class would look impossible whenever it named
+    the class of a client that holds just one.
+    """
+    shares, size = shares / shares.sum() + 1e-9, held.sum()
+    fits = [dirichlet_multinomial.logpmf(held, c * shares, size) for c in _CONCENTRATIONS]
+    # The classes that the guess does not name are drawn as one.
+    odds = np.append(shares[named], max(1 - shares[named].sum(), 1e-9))
+    rng = np.random.default_rng(0)
+    mixes = rng.dirichlet(_CONCENTRATIONS[np.argmax(fits)] * odds, _DRAWS)
+    return rng.multinomial(size, mixes * (1 - 1e-12))[:, :-1]
 
 
 def _classes(labels: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from statistics import fmean
 
+from harness.modalities.graphs.examples import GraphExamples
+from harness.modalities.inputs import Inputs
 from harness.observation import Observation
 from meta import Params
 
@@ -18,6 +20,7 @@ class Graph(Modality):
     """Nodes' features and their edges, scored by F1 beside chance."""
 
     leakage = Leakage("feature_f1", "feature_f1", "edge_f1")
+    scale_invariant = "graph-matching"
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
         return GraphRecovery().run(observation, budget, seed)
@@ -25,6 +28,10 @@ class Graph(Modality):
     def score(self, found: Reconstruction, truth: Params) -> Scores:
         graph = truth["inputs"], truth["labels"], truth["edge_index"]
         return score_graph(found, *graph, mean_features=truth["public/mean_features"])
+
+    def examples(self, description: Inputs, tensors: Params) -> GraphExamples:
+        edges = tensors.get("edge_index", tensors["labels"].new_zeros(2, 0))
+        return GraphExamples.of(tensors["inputs"], edges, tensors["labels"])
 
     def is_broken(self, scores: Scores) -> bool:
         has_exact = scores["exact_nodes"] > 10 * scores["baseline_exact_nodes"]

@@ -24,6 +24,7 @@ class Images(Modality):
     """Pixels in [0, 1], scored by PSNR and SSIM beside the mean public image."""
 
     leakage = Leakage("psnr", "most_leaked_psnr", "ssim")
+    scale_invariant = "inverting-gradients"
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
         return strongest(observation, budget, seed, GradientMatching())
@@ -55,8 +56,12 @@ class Images(Modality):
         pool = truth["public/pool"].cpu()
         pixels = (pool / 255 if pool.dtype == torch.uint8 else pool).flatten(1).float()
         victims = truth["inputs"].cpu().flatten(1).float()
-        differences = torch.cdist(pixels, victims, p=float("inf"))
-        return truth | {"public/pool": pool[(differences > 1e-6).all(1)]}
+        # Only images of equal brightness are compared, since a client may hold thousands.
+        rows, alike = ((pixels.mean(1)[:, None] - victims.mean(1)).abs() < 1e-5).nonzero().T
+        is_public = torch.ones(len(pool), dtype=torch.bool)
+        for row in rows.unique():
+            is_public[row] = ((victims[alike[rows == row]] - pixels[row]).abs() > 1e-6).any(1).all()
+        return truth | {"public/pool": pool[is_public]}
 
 
 def _score(found: Reconstruction, truth: Params, lpips: bool) -> Scores:

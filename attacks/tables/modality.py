@@ -23,6 +23,7 @@ class Tables(Modality):
     """Rows, scored by the cells that are right beside each column's commonest public value."""
 
     leakage = Leakage("cell_accuracy", "most_leaked_cell_accuracy", "row_accuracy")
+    scale_invariant = "table-matching"
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
         return strongest(observation, budget, seed, TableMatching())

@@ -1,21 +1,34 @@
 """Attack a run's observations, and score each result where the truth is at hand."""
 
 import functools
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from attacks.audits.content import CONTENT
+from attacks.modality import modality_named
 from harness.core.devices import usable_device
 from harness.core.errors import InputError
+from harness.observation import Observation
 from meta.params import LossFunction
 
-from ..runs.captures import load_observation
+from ..runs.captures import load_observation, load_question, load_truth
 from ..runs.folder import RunFolder, locked
 from ..runs.progress import progress_bar
 from .attack import AttackJob
+from .portfolio import FURTHER_ROLES, LABELS_GRANTED, role_of, settings_for
 from .scores import score
 from .settings import AuditSettings
+from .verdicts import tallies
+
+CAPTURE_SOME = (
+    "Run the federation with --capture ROUND, and with --probe N for side messages of N examples."
+)
 
 
 def audit(
@@ -31,6 +44,7 @@ def audit(
     loss_fn: LossFunction | None = None,
     overwrite: bool = False,
     progress: bool = False,
+    portfolio: bool = False,
 ) -> list[dict[str, Any]]:
     """Attack every observation of a run, and return what each `attacks/*/result.json` holds.
 
@@ -49,33 +63,75 @@ def audit(
         loss_fn: The client's loss, if it was not cross-entropy.
         overwrite: Repeat finished attacks.
         progress: Show a progress bar.
+        portfolio: Where the content does not leak, go on to a scale-invariant attack, and then to
+            one that is granted the labels. Their results name that under `["settings"]["role"]`.
+            A message that an attack refuses, as for its size, then gets the reason and no error.
     """
     run = run if isinstance(run, RunFolder) else RunFolder(run)
     files = run.observations()
     if not files:
-        raise InputError(
-            f"{run.path} holds no observations. Run the federation with --capture ROUND, "
-            "and with --max-examples N for a small batch."
-        )
+        raise InputError(f"{run.path} holds no observations. {CAPTURE_SOME}")
     settings = AuditSettings(
         method=method, seconds=seconds, seed=seed, naive=naive, lpips=lpips, device=str(device)
     )
     settings.check()
-    jobs = [(file, blind) for file in files for blind in ((False, True) if naive else (False,))]
     results: list[dict[str, Any]] = []
+
+    def load(file: Path, role: str | None) -> Observation:
+        observation = load_observation(file, model, loss_fn, usable_device(device))
+        if role == LABELS_GRANTED and (truth := load_truth(run, file.stem)):
+            return replace(observation, labels=truth[0]["labels"].to(usable_device(device)))
+        return observation
+
+    def job(file: Path, own: AuditSettings, blind: bool, role: str | None = None) -> AttackJob:
+        return AttackJob(run, file, own, blind, functools.partial(load, file, role), role)
+
+    def further_jobs(role: str) -> list[AttackJob]:
+        wanted = _still_open(results, role)
+        own = settings_for(role, settings, modality_named(results[0]["modality"]))
+        return [job(file, own, False, role) for file in files if own and file.stem in wanted]
+
     with locked(run.path), progress_bar("Attacking", progress) as advance:
+        for role in (None, *FURTHER_ROLES) if portfolio else (None,):
+            views = (False, True) if naive else (False,)
+            jobs = (
+                further_jobs(role) if role else [job(f, settings, b) for f in files for b in views]
+            )
+            for done, own in enumerate(jobs):
 
-        def report(fraction: float) -> None:
-            advance((len(results) + fraction) / len(jobs), jobs[len(results)][0].stem)
+                def report(fraction: float, done: int = done, jobs: list[AttackJob] = jobs) -> None:
+                    advance((done + fraction) / len(jobs), jobs[done].title)
 
-        for file, blind in jobs:
-            load = functools.partial(load_observation, file, model, loss_fn, usable_device(device))
-            job = AttackJob(run, file, settings, blind, load)
-            result, found = (None if overwrite else job.finished()) or job.attack(report)
-            report(1)
-            is_interrupted = result["details"].get("interrupted")
-            guesses = job.guesses() if not is_interrupted else {}
-            results.append(score(run, (result, found), guesses, job.folder, lpips=lpips))
-            if is_interrupted:
-                break
+                results.append(_examine(run, own, report, lpips, overwrite, portfolio))
+                if results[-1]["details"].get("interrupted"):
+                    return results
     return results
+
+
+def _examine(
+    run: RunFolder,
+    job: AttackJob,
+    report: Callable[[float], None],
+    lpips: bool,
+    overwrite: bool,
+    may_refuse: bool,
+) -> dict[str, Any]:
+    with closing(job):
+        result, found = (None if overwrite else job.finished()) or job.attack(report, may_refuse)
+        report(1)
+        guesses = {}
+        if not (result["details"].get("interrupted") or role_of(result)):
+            guesses = job.guesses(result, functools.partial(load_question, run, job.name))
+        record = result, found
+        return score(run, record, guesses, job.folder, lpips=lpips, observation=job.observation)
+
+
+def _still_open(results: list[dict[str, Any]], role: str) -> set[str]:
+    """The messages of each kind whose content has not leaked, where `role` may do more."""
+    return {
+        result["observation"]
+        for tally in tallies(CONTENT, results)
+        if tally.attempts and not tally.leak
+        for result in tally.attempts[0].results
+        if not (role == LABELS_GRANTED and result["labels_granted"])
+    }

@@ -3,9 +3,9 @@
 from torch.nn.functional import cross_entropy
 
 from attacks.replay import approximations
+from attacks.stand_in import unmodelled
 from harness.algorithms.algorithm import ALGORITHMS
-from harness.channel.channel import Channel
-from harness.channel.compressor import COMPRESSORS, Compressor
+from harness.channel.compressor import COMPRESSORS
 from harness.channel.defences import DEFENCES, Defence
 from harness.observation import Observation
 from harness.tasks.task import TASKS, Task
@@ -13,15 +13,26 @@ from harness.training.rules import RULES
 
 from ..views.formats import component_text, counted
 
-_STAGES = {"defend_batch": "each batch", "defend_gradient": "each gradient", "apply": "its update"}
+_STAGES = {
+    "defend_model": "the model",
+    "defend_batch": "each batch",
+    "defend_gradient": "each gradient",
+    "apply": "its update",
+}
+_SERVERS = {
+    False: "The attacker is a server that follows the protocol.",
+    True: "The attacker is a server that chooses the weights, and leaves the architecture alone.",
+}
+_SIDE_MESSAGE = "That is a side message, which the client's own code made and no aggregator used."
 
 
 def threat_model(observation: Observation) -> list[str]:
     """Sentences on what the attacker knew, and what it did not."""
     channel = observation.channel
     sentences = [
-        "The attacker is a server that follows the protocol. It knows the model and the weights "
-        f"that it sent, and reads one message of {len(observation.payload):,} bytes.",
+        f"{_SERVERS[observation.crafted]} It knows the model and the weights that it sent, and "
+        f"reads one message of {len(observation.payload):,} bytes.",
+        *[_SIDE_MESSAGE] * (observation.probe or observation.crafted),
         _client(observation),
         f"The client's loss is {_loss(observation)}.",
     ]
@@ -47,28 +58,9 @@ def threat_model(observation: Observation) -> list[str]:
     if observation.labels is None:
         sentences.append("The attacker is not told the labels.")
     sentences.append("It never sees the client's data or random numbers.")
-    sentences += unmodelled_distortions(channel)
+    sentences += unmodelled(observation)
     reasons = approximations(observation)
     return [*sentences, "Its replay may be approximate.", *reasons] if reasons else sentences
-
-
-def unmodelled_distortions(channel: Channel) -> list[str]:
-    """A caveat for each stage that neither says what it does to an update nor can be imitated."""
-    stages = [
-        f"defence {DEFENCES.name_of(defence)!r}"
-        for defence in channel.defences
-        if defence.distortion().unknown and defence.overrides("apply")
-        if not defence.overrides("stand_in")
-    ]
-    own, methods = channel.compressor, ("imitate", "imitate_all", "stand_in")
-    has_none = all(getattr(type(own), name) is getattr(Compressor, name) for name in methods)
-    if own.distortion().unknown and has_none and not own.lossless:
-        stages.append(f"compressor {COMPRESSORS.name_of(own)!r}")
-    return [
-        f"The {stage} declares no distortion and has no stand-in, so the attack could not model "
-        "it, and a failure proves nothing."
-        for stage in stages
-    ]
 
 
 def _loss(observation: Observation) -> str:

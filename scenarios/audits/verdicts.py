@@ -1,66 +1,171 @@
 """What an audit's findings on some messages allow one to say."""
 
-from dataclasses import fields
-from typing import Any
+from dataclasses import dataclass, fields
 
 from attacks.audits.audit import AUDITS, Finding, Series
-from attacks.modality import modality_named
+from attacks.audits.content import CONTENT
+from attacks.explanation import FAR_BETTER
+from attacks.modality import LUCK, modality_named
 
-Row = dict[str, Any]
+from .messages import Kind, Row, by_kind
+from .portfolio import FURTHER_ROLES, LABELS_GRANTED, PORTFOLIO_SIZE, attack_names, role_of
 
 LEAKS, RESISTED, INCONCLUSIVE = "leaks", "resisted this attack", "inconclusive"
+CRAFTED = "crafted_"
+"""Goes before an audit's name in a study, for what a server that chose the weights learns."""
+
+SEARCH_FAILED = (
+    "The true data explains the message far better than anything that the attacks found, so the "
+    "search failed where a stronger one may not."
+)
+NOT_MODELLED = (
+    "Even the true data does not replay to the message, so the attacks could not model the client."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Attempt:
+    """One attack, on the messages of one kind that an audit applies to."""
+
+    name: str
+    results: list[Row]
+    findings: list[Finding]
+    leaks: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Tally:
+    """One audit, over all attacks on one kind of message.
+
+    Attributes:
+        text: Says which messages these are.
+        attempts: The first is that of the attack which the user chose.
+        broken: How many of the `messages` any attack broke.
+        caveats: Sentences on why a leak may have been missed.
+    """
+
+    audit: str
+    measure: str
+    kind: Kind
+    text: str
+    attempts: list[Attempt]
+    messages: int
+    broken: int
+    not_applicable: str | None
+    caveats: list[str]
+
+    @property
+    def leak(self) -> Attempt | None:
+        return next((attempt for attempt in self.attempts if attempt.leaks), None)
+
+    @property
+    def shown(self) -> Attempt:
+        """The attack that found the leak, or else the chosen one."""
+        return self.leak or self.attempts[0]
 
 
 def audit_names(results: list[Row]) -> list[str]:
     return list(dict.fromkeys(name for result in results for name in result.get("audits", ())))
 
 
-def findings_of(name: str, results: list[Row]) -> list[Finding]:
-    """Of the messages that this audit was put to, and applies to."""
-    stored = (result.get("audits", {}).get(name, {}) for result in results)
-    return [
-        Finding(**{field.name: own[field.name] for field in fields(Finding)})
-        for own in stored
-        if own and "not_applicable" not in own
-    ]
+def tallies(audit: str, results: list[Row]) -> list[Tally]:
+    """One for each kind of message. Between them they are a leak by luck once in `1 / LUCK`."""
+    kinds = by_kind([result for result in results if audit in result.get("audits", ())])
+    return [_tally(audit, kind, own, LUCK / len(kinds)) for kind, own in kinds.items()]
 
 
-def tally(name: str, results: list[Row]) -> Row:
-    """One audit over these attacks' results. With no control, it is never "resisted"."""
-    stored = [result["audits"][name] for result in results if name in result.get("audits", ())]
-    findings, leaks = findings_of(name, results), False
+def _tally(audit: str, kind: Kind, results: list[Row], luck: float) -> Tally:
+    results = sorted(results, key=lambda result: role_of(result) is not None)
+    stored = [result["audits"][audit] for result in results]
+    by_attack: dict[str, list[Row]] = {}
+    for name, result, own in zip(attack_names(results), results, stored, strict=True):
+        if "not_applicable" not in own:
+            by_attack.setdefault(name, []).append(result)
+    # Further attacks are made only where the first fails, so luck has that many tries anyway.
+    tries = max(len(by_attack), PORTFOLIO_SIZE if _reads_reconstruction(audit) else 1)
+    attempts = [_attempt(audit, name, own, luck / tries) for name, own in by_attack.items()]
+    answered = [result for attempt in attempts for result in attempt.results]
+    refusals = (own.get("not_applicable") for own in stored)
+    return Tally(
+        audit,
+        stored[0]["measure"],
+        kind,
+        kind.text(results),
+        attempts,
+        messages=len(set(map(_message_of, answered or results))),
+        broken=len({_message_of(r) for r in answered if r["audits"][audit]["broken"]}),
+        not_applicable=None if attempts else next(refusals),
+        caveats=list(dict.fromkeys(_caveats(audit, attempts))),
+    )
+
+
+def _attempt(audit: str, name: str, results: list[Row], luck: float) -> Attempt:
+    stored = (result["audits"][audit] for result in results)
+    findings = [Finding(**{f.name: own[f.name] for f in fields(Finding)}) for own in stored]
+    series = Series(
+        findings,
+        [result["scores"] for result in results if result["scores"]],
+        max(result["classes"] for result in results),
+        modality_named(results[0]["modality"]),
+        luck,
+    )
+    return Attempt(name, results, findings, audit in AUDITS and AUDITS.build(audit).leaks(series))
+
+
+def _caveats(audit: str, attempts: list[Attempt]) -> list[str]:
+    results = [result for attempt in attempts for result in attempt.results]
     caveats = [caveat for result in results for caveat in result.get("caveats", ())]
-    caveats += [finding.caveat for finding in findings if finding.caveat]
-    if findings and name in AUDITS:
-        scored = [result for result in results if result["scores"] and "classes" in result]
-        classes = max(result.get("classes", 0) for result in results)
-        modality = modality_named(results[0]["modality"])
-        series = Series(findings, [result["scores"] for result in scored], classes, modality)
-        leaks = AUDITS.build(name).leaks(series)
-    elif findings:
-        caveats.append(f"The verdict of {name!r} needs its plug-in. Pass that with --plugin.")
-    return {
-        "measure": stored[0]["measure"] if stored else "",
-        "messages": len(results),
-        "broken": sum(finding.broken for finding in findings),
-        "not_applicable": next(filter(None, (own.get("not_applicable") for own in stored)), None),
-        "caveats": list(dict.fromkeys(caveats)),
-        "verdict": LEAKS if leaks else INCONCLUSIVE,
-    }
+    caveats += [f.caveat for attempt in attempts for f in attempt.findings if f.caveat]
+    if attempts and audit not in AUDITS:
+        caveats.append(f"The verdict of {audit!r} needs its plug-in. Pass that with --plugin.")
+    if not _reads_reconstruction(audit) or any(attempt.leaks for attempt in attempts):
+        return caveats
+    advantages: dict[tuple[str, str], list[float]] = {}
+    for result in results:
+        explained = result.get("explanation", {})
+        advantages.setdefault(_message_of(result), []).append(explained.get("truth_advantage", 1))
+        caveats += filter(None, [explained.get("caveat")])
+    if any(min(own) > FAR_BETTER for own in advantages.values()):
+        caveats.append(SEARCH_FAILED)
+    return caveats
 
 
-def why_inconclusive(row: Row, control: Row) -> str | None:
-    """For a cell that did not leak, what keeps it from having resisted. A control is its own."""
-    if row["failures"]:
-        return "A seed failed."
-    if row.get("not_applicable"):
-        return str(row["not_applicable"])
-    if row["broken"]:
-        return "So little was matched that the labels and luck may explain it."
-    if control["failures"]:
-        return "A seed of the control failed."
-    if control["verdict"] != LEAKS:
-        return "The attack did not break the control."
-    if row["messages"] < control["messages"]:
-        return "Captured clients failed, so fewer messages were attacked than of the control."
-    return " ".join(row.get("caveats", ())) or None
+def gaps_in_portfolio(results: list[Row]) -> list[str]:
+    """A sentence for each attack that these messages have not all met."""
+    messages = set(map(_message_of, results))
+    met: dict[str, set[tuple[str, str]]] = {role: set() for role in FURTHER_ROLES}
+    for result in filter(lambda result: result["method"], results):
+        roles = [role_of(result), LABELS_GRANTED if result.get("labels_granted") else None]
+        for role in filter(None, roles):
+            met[role].add(_message_of(result))
+    return [f"Not every message met the attack {r!r}." for r in met if met[r] != messages]
+
+
+def why_not_resisted(own: Tally, control: Tally | None, results: list[Row]) -> str | None:
+    """For messages that did not leak. `results` holds all the attacks on them."""
+    if own.not_applicable:
+        return own.not_applicable
+    if control is None or not control.leak:
+        return "The attacks did not break the control."
+    reasons = list(own.caveats)
+    if own.broken:
+        reasons.insert(0, "Some messages were broken, but so few that luck may explain it.")
+    if own.messages < control.messages:
+        reasons.append("Fewer messages were attacked than of the control.")
+    alike = by_kind(results)[own.kind]
+    if own.audit != CONTENT and any(
+        t.leak for t in tallies(CONTENT, results) if t.kind == own.kind
+    ):
+        reasons.append("The examples themselves were rebuilt.")
+    elif not reasons and _reads_reconstruction(own.audit):
+        reasons = gaps_in_portfolio(alike)
+    return " ".join(reasons) or None
+
+
+def _reads_reconstruction(audit: str) -> bool:
+    return audit in AUDITS and not AUDITS[audit].has_own_attack()
+
+
+def _message_of(result: Row) -> tuple[str, str]:
+    """A study adds `run`, since its runs name their messages alike."""
+    return result.get("run", ""), result["observation"]

@@ -9,6 +9,7 @@ import typer
 
 from harness.core.errors import InputError, MissingExtraError, RunError
 
+from .audit import audit
 from .components import components
 from .demo import demo
 from .federate import federate
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo, maml, invert, federate, study, report):
+for command in (demo, maml, invert, federate, audit, study, report):
     app.command()(command)
 app.command("list")(components)
 

@@ -35,6 +35,19 @@ def federate(
         list[int] | None,
         Option(metavar="CLIENT", help="Whose. By default the round's first. Repeatable."),
     ] = None,
+    capture_count: Annotated[
+        int | None, Option(metavar="N", help="Capture the round's first N clients.")
+    ] = None,
+    capture_sum: Annotated[
+        bool, Option("--sum", help="Save only their sum, as under secure aggregation.")
+    ] = False,
+    probe: Annotated[
+        list[str] | None,
+        Option(metavar="SIZE", help="Also a side message of this many examples. Repeatable."),
+    ] = None,
+    crafted: Annotated[
+        bool, Option("--crafted", help="Also their replies to weights that the server chose.")
+    ] = False,
     engine: Annotated[str | None, Option(help="embedded, sequential, vectorised or ray.")] = None,
     ray_address: Annotated[str | None, Option(help="An existing Ray cluster to run on.")] = None,
     threads: Annotated[int | None, Option(help="torch's, for each client.")] = None,
@@ -73,6 +86,10 @@ def federate(
         "max_examples": max_examples,
         "capture.rounds": capture or None,
         "capture.clients": capture_client or None,
+        "capture.count": capture_count,
+        "capture.sum": capture_sum or None,
+        "capture.probes": probe or None,
+        "capture.server": "crafted" if crafted else None,
         "seed": seed,
         "data": data,
         "device": device,

@@ -9,14 +9,12 @@ from typer import Argument, Exit, Option
 from harness.core.errors import InputError
 
 from . import options
-from .output import print_report_path, print_table
+from .output import INTERRUPTED, print_report_path, print_table
 from .settings import Settings, gather
 
 if TYPE_CHECKING:
     from ..audits.settings import AuditSettings
     from ..runs.folder import RunFolder
-
-_INTERRUPTED = 130
 
 
 def invert(
@@ -48,7 +46,7 @@ def invert(
     naive: Annotated[
         bool, Option("--naive", help="Also attack as if there were no compressor or defence.")
     ] = False,
-    lpips: Annotated[bool, Option("--lpips", help="Add LPIPS to the scores.")] = False,
+    lpips: options.Lpips = False,
     seed: options.Seed = None,
     data: options.Data = None,
     device: options.Device = None,
@@ -117,7 +115,7 @@ def invert(
     print_report_path(scenarios.write_report(run))
     if results[-1]["details"].get("interrupted"):
         print(f"Interrupted. The best so far is stored in {run.path}.", file=sys.stderr)
-        raise Exit(_INTERRUPTED)
+        raise Exit(INTERRUPTED)
 
 
 def _new_run(
@@ -148,7 +146,7 @@ def _new_run(
 def _saved_run(
     source: Path, settings: Settings, attack: "AuditSettings", out: Path | None, overwrite: bool
 ) -> "RunFolder":
-    from ..runs.folder import RunFolder
+    from ..runs.folder import RunFolder, check_readable
     from ..victims.imported import import_observation
 
     for key in sorted(settings.keys() - {"model"}):
@@ -161,9 +159,5 @@ def _saved_run(
     if out:
         raise InputError("--out does not apply: attacks are kept in their run.")
     run = RunFolder(source)
-    # The report needs these, so damage is refused before the attacks take their time.
-    run.rounds()
-    run.provenance()
-    if not overwrite:
-        run.attacks()
+    check_readable(run, attacks=not overwrite)
     return run

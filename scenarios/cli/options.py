@@ -23,6 +23,7 @@ Task = Annotated[str | None, Option(help="Such as regression, binary or multilab
 Plugins = Annotated[
     list[Path] | None, Option("--plugin", help="A Python file that registers your components.")
 ]
+Lpips = Annotated[bool, Option("--lpips", help="Add LPIPS to the scores.")]
 Compressor = Annotated[str | None, Option(help="Such as dense or topk.")]
 
 

@@ -13,6 +13,14 @@ from rich.text import Text
 
 from ..views.table import Table
 
+INTERRUPTED = 130
+"""The exit status after Ctrl-C."""
+
+
+def print_paragraph(text: str) -> None:
+    console = Console()
+    console.print(Text(text), end="\n\n", soft_wrap=not console.is_terminal)
+
 
 def print_table(table: Table) -> None:
     if not table.rows:

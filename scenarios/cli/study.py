@@ -33,7 +33,7 @@ def study(
 
     import scenarios
 
-    from ..reports.study_tables import audits_table, caption, study_table
+    from ..reports.study_tables import caption, study_table
     from ..studies.config import AXES
     from ..studies.plan import plan
 
@@ -51,7 +51,6 @@ def study(
     rows = scenarios.study(config, folder, jobs=jobs, ray_address=ray_address, progress=True)
     print_table(study_table(rows))
     print(caption(rows))
-    print_table(audits_table(rows))
     print_report_path(folder / "report.html")
     if failed := [row for row in rows if row["failures"]]:
         seed, why = next(iter(failed[0]["failures"].items()))

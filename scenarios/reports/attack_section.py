@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from ..audits.portfolio import role_of
 from ..runs.captures import load_truth
 from ..runs.folder import RunFolder
 from ..runs.records import ATTACK_AGAIN, PICTURE, RESULT, read_record
@@ -13,7 +14,13 @@ from .damage import drawing_on
 
 def attack_section(run: RunFolder) -> dict[str, Any] | None:
     attacks = [shown_attack(run, folder) for folder in run.attacks()]
-    attacks.sort(key=lambda attack: (attack["observation"], attack["settings"].get("naive", False)))
+    attacks.sort(
+        key=lambda attack: (
+            attack["observation"],
+            role_of(attack) or "",
+            attack["settings"].get("naive", False),
+        )
+    )
     if not attacks:
         return None
     view = view_named(attacks[0]["modality"])
@@ -21,7 +28,6 @@ def attack_section(run: RunFolder) -> dict[str, Any] | None:
         "heading": view.heading,
         "explanation": view.explanation([attack["scores"] or {} for attack in attacks]),
         "table": attack_table(attacks),
-        "verdicts": audit_table(attacks),
         "attacks": attacks,
         "credits": sorted({attack["credit"] for attack in attacks} - {""}),
     }

@@ -1,55 +1,67 @@
 """The scores of a run's attacks, as the terminal and the report both show them."""
 
 from statistics import fmean
-from typing import Any
 
 from attacks.modality import modality_named
 
-from ..audits.verdicts import audit_names, findings_of, tally
+from ..audits.messages import Row, by_kind
+from ..audits.portfolio import attack_names
+from ..audits.verdicts import INCONCLUSIVE, LEAKS, Tally, audit_names, tallies
 from ..views.formats import MISSING
 from ..views.table import Table
 from ..views.view import Measure, view_named
 
+CHOSEN_WEIGHTS = "on weights that the server chose"
+_MEANING = (
+    "A message is broken when it gave away clearly more than the baseline. It takes a study, with "
+    "an undefended control, to say that a defence resisted."
+)
 
-def attack_table(results: list[dict[str, Any]]) -> Table:
+
+def attack_table(results: list[Row]) -> Table:
     """A row for each attack, and a mean for each group of them with equal settings."""
-    scores = [result["scores"] or {} for result in results]
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for result, score in zip(results, scores, strict=True):
-        groups.setdefault(_variant(result, results), []).append(score)
-    view = view_named(results[0]["modality"])
-    columns = view.columns(scores)
-    named = [
-        (result["observation"] + _variant(result, results) + _stopped(result), score)
-        for result, score in zip(results, scores, strict=True)
+    results = [
+        r | {"variant": bracketed(n)} for r, n in zip(results, attack_names(results), strict=True)
     ]
+    view = view_named(results[0]["modality"])
+    columns = view.columns([result["scores"] or {} for result in results])
+    named = [(r["observation"] + r["variant"] + _stopped(r), r["scores"] or {}) for r in results]
+    groups: dict[str, list[Row]] = {}
+    for kind, own in (kinds := by_kind(results)).items():
+        which = f" of {kind.text(own)}{f' {CHOSEN_WEIGHTS}' * kind.crafted}" * (len(kinds) > 1)
+        for result in own:
+            groups.setdefault(f"mean{which}{result['variant']}", []).append(result["scores"] or {})
     if not any(map(_stopped, results)):
-        named += [(f"mean{name}", view.summary(s)) for name, s in groups.items() if len(s) > 1]
+        named += [(name, view.summary(own)) for name, own in groups.items() if len(own) > 1]
     rows = [[name, *(cell(score) for cell in columns.values())] for name, score in named]
     return Table("Reconstructions", ["Message", *columns], rows, _notes(results))
 
 
-def audit_table(results: list[dict[str, Any]]) -> Table:
-    """A row for each audit, in each group of attacks with equal settings."""
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for result in filter(lambda result: result.get("audits"), results):
-        groups.setdefault(_variant(result, results), []).append(result)
-    rows = []
-    notes: list[str] = []
-    for variant, own in groups.items():
-        for name in audit_names(own):
-            counted, findings = tally(name, own), findings_of(name, own)
-            notes += filter(None, [counted["not_applicable"], *counted["caveats"]])
-            cells = [MISSING] * 3
-            if findings:
-                measure = audit_measure(counted["measure"], own[0]["modality"])
-                figure = measure.show(fmean(finding.figure for finding in findings))
-                baseline = measure.show(fmean(finding.baseline for finding in findings))
-                broken = f"{counted['broken']}/{len(findings)}"
-                cells = [measure.title, f"{figure} ({baseline})", broken]
-            rows.append([name + variant, *cells, counted["verdict"]])
-    header = ["Audit", "Measure", "Mean (baseline)", "Broken", "Verdict"]
-    return Table("Audits", header, rows, list(dict.fromkeys(notes)))
+def audit_table(results: list[Row]) -> Table:
+    """A row for each audit and kind of message, with the figure of the attack that found a leak."""
+    rows, notes = [], []
+    for own in (own for audit in audit_names(results) for own in tallies(audit, results)):
+        text = f"{own.text}{f' {CHOSEN_WEIGHTS}' * own.kind.crafted}"
+        said = filter(None, [own.not_applicable, *own.caveats])
+        notes += [(sentence, f"{own.audit} of {text}") for sentence in said]
+        cells = [MISSING] * 3
+        if own.attempts:
+            title, figure, baseline = figures_of(own)
+            cells = [title, f"{figure} ({baseline})", f"{own.broken}/{own.messages}"]
+        verdict = LEAKS + bracketed(own.leak.name) if own.leak else INCONCLUSIVE
+        rows.append([own.audit, text, *cells, verdict if own.attempts else "does not apply"])
+    header = ["Audit", "Messages", "Measure", "Mean (baseline)", "Broken", "Verdict"]
+    about = grouped(notes)
+    said = [f"On the {'; '.join(subjects)}: {sentence}" for sentence, subjects in about.items()]
+    return Table("Audits", header, rows, [*said, _MEANING])
+
+
+def figures_of(tally: Tally) -> tuple[str, str, str]:
+    """The measure's title, and the means of the figure and of its baseline."""
+    findings = tally.shown.findings
+    measure = audit_measure(tally.measure, tally.shown.results[0]["modality"])
+    figure, baseline = fmean(f.figure for f in findings), fmean(f.baseline for f in findings)
+    return measure.title, measure.show(figure), measure.show(baseline)
 
 
 def audit_measure(title: str, modality: str) -> Measure:
@@ -60,34 +72,33 @@ def audit_measure(title: str, modality: str) -> Measure:
     return view_named(modality).measure(leakage.main)
 
 
-def _notes(results: list[dict[str, Any]]) -> list[str]:
-    """Why an attack did not apply, or what it ignored: once each, after its rows."""
+def bracketed(text: str | None) -> str:
+    return f" ({text})" if text else ""
+
+
+def grouped(notes: list[tuple[str, str]]) -> dict[str, list[str]]:
+    """Each sentence once, with all that it was said of."""
     about: dict[str, list[str]] = {}
-    for result in results:
-        refusal = [result["not_applicable"]] if result.get("not_applicable") else []
-        for sentence in (*refusal, *result["details"].get("ignored", ())):
-            about.setdefault(sentence, []).append(result["observation"] + _variant(result, results))
+    for sentence, subject in dict.fromkeys(notes):
+        about.setdefault(sentence, []).append(subject)
+    return about
+
+
+def _notes(results: list[Row]) -> list[str]:
+    """Why an attack did not apply, or what it ignored: once each, after its rows."""
+    about = grouped(
+        [
+            (sentence, result["observation"] + result["variant"])
+            for result in results
+            for sentence in (result.get("not_applicable"), *result["details"].get("ignored", ()))
+            if sentence
+        ]
+    )
     return [
         f"{'Each attack' if len(names) == len(results) > 1 else ', '.join(names)}: {sentence}"
         for sentence, names in about.items()
     ]
 
 
-def _variant(result: dict[str, Any], results: list[dict[str, Any]]) -> str:
-    """The settings that set this attack apart from the others, such as ` (seed 1)`."""
-    own, parts = result["settings"], []
-    for key, value in own.items():
-        others = [other["settings"].get(key) for other in results]
-        if all(other == value for other in others) or value is None or value is False:
-            continue
-        if isinstance(value, dict):
-            alike = [other for other in others if other and other["name"] == value["name"]]
-            parts.append(value["name"])
-            parts += [f"{k} {v}" for k, v in value.items() if any(o.get(k) != v for o in alike)]
-        else:
-            parts.append(key if value is True else f"{key} {value}")
-    return f" ({', '.join(parts)})" if parts else ""
-
-
-def _stopped(result: dict[str, Any]) -> str:
+def _stopped(result: Row) -> str:
     return ", interrupted" if result["details"].get("interrupted") else ""

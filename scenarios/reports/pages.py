@@ -17,6 +17,7 @@ from .damage import drawing_on
 from .federation_section import federation_section
 from .maml_section import maml_section
 from .study_section import study_section
+from .verdict_section import has_been_audited, verdict_section
 
 
 def render(template: str, **values: Any) -> str:
@@ -56,9 +57,14 @@ def _run_page(run: RunFolder) -> str:
         title=run.path.resolve().name,
         run=run,
         federation=federation_section(run) if run.kind == "federation" else None,
-        audits=list(filter(None, map(attack_section, parts))),
+        audits=[_audit(part) for part in parts if has_been_audited(part)],
         maml=next((_maml(part) for part in parts if part.kind == "maml"), None),
     )
+
+
+def _audit(run: RunFolder) -> dict[str, Any]:
+    attacks = attack_section(run) or {"attacks": []}  # First, since it names any damaged file.
+    return attacks | {"verdict": verdict_section(run)}
 
 
 def _maml(run: RunFolder) -> dict[str, Any]:

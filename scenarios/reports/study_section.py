@@ -11,21 +11,23 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
+from attacks.audits.content import CONTENT
 from harness.core.errors import InputError
 from harness.core.storage import check_format, read_json, write_atomically
 
-from ..audits.verdicts import INCONCLUSIVE, LEAKS, RESISTED, why_inconclusive
+from ..audits.verdicts import INCONCLUSIVE, LEAKS, RESISTED
 from ..runs.folder import RunFolder
 from ..runs.records import PICTURE, RESULT
 from ..views.figures import COLOURS, data_uri, new_axes
 from ..views.formats import metric_title
 from .attack_section import shown_attack
+from .study_csv import as_csv
 from .study_tables import (
     Row,
-    as_csv,
     as_latex,
     audits_table,
     caption,
+    caveats_of,
     measures_of,
     study_table,
     varying_axes,
@@ -34,6 +36,7 @@ from .study_tables import (
 
 _MOST_PICTURED = 60
 _NEAR_PIXELS = 10
+_ONE_ATTACK = "This verdict rests on one attack. Run the study again to put the others to it."
 _STYLES = {
     LEAKS: {"color": COLOURS[1], "marker": "o"},
     RESISTED: {"color": COLOURS[0], "marker": "s"},
@@ -50,11 +53,7 @@ def study_section(run: RunFolder) -> dict[str, Any]:
     check_format(results, file)
     rows = results["cells"]
     for row in rows:
-        # The first studies recorded none of this, and knew two modalities and one metric.
-        row.setdefault("modality", "graph" if "feature_f1" in (row["measures"] or ()) else "images")
-        if (figures := row["figures"]) and "metric" not in figures:
-            figures["metric"], figures["utility"] = "accuracy", figures["accuracy"]
-            figures["personal_utility"] = figures["personal_accuracy"]
+        _upgrade(row)
     write_atomically(run.path / "results.csv", as_csv(rows))
     write_atomically(run.path / "table.tex", as_latex(rows))
     remove_figures(run.path)
@@ -64,8 +63,21 @@ def study_section(run: RunFolder) -> dict[str, Any]:
         "audits": audits_table(rows),
         "caption": caption(rows),
         "charts": _charts(rows, run.path / "figures"),
-        "cells": [_cell(run, row, rows[row["control"] - 1], axes) for row in rows],
+        "cells": [_cell(run, row, axes) for row in rows],
     }
+
+
+def _upgrade(row: Row) -> None:
+    """The first studies knew two modalities, one metric, one audit and one attack."""
+    row.setdefault("modality", "graph" if "feature_f1" in (row["measures"] or ()) else "images")
+    if (figures := row["figures"]) and "metric" not in figures:
+        figures["metric"], figures["utility"] = "accuracy", figures["accuracy"]
+        figures["personal_utility"] = figures["personal_accuracy"]
+    content = {"verdict": row["verdict"], "measure": "", "figure": None}
+    row.setdefault("audits", {CONTENT: content})
+    for own in row["audits"].values():
+        if own["verdict"] != LEAKS and "kinds" not in own:
+            own["caveats"] = [*own.get("caveats", ()), _ONE_ATTACK]
 
 
 def remove_figures(study: Path) -> None:
@@ -142,14 +154,13 @@ def _pdf(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _cell(run: RunFolder, row: Row, control: Row, axes: list[str]) -> dict[str, Any]:
+def _cell(run: RunFolder, row: Row, axes: list[str]) -> dict[str, Any]:
     examples = {
         f"Round {example['round']}, seed {example['seed']}": _example(run, example)
         for example in (row["examples"] if row["cell"] <= _MOST_PICTURED else ())
     }
     notes = [f"Seed {seed} failed. {why}" for seed, why in row["failures"].items()]
-    if row["verdict"] == INCONCLUSIVE and not notes:
-        notes.append(why_inconclusive(row, control) or "")
+    notes = notes or caveats_of(row["audits"][CONTENT])
     if row["replies_left_out"]:
         notes.append(f"{row['replies_left_out']} faulty replies were left out of their rounds.")
     figures = row["figures"] or {}

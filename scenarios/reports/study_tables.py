@@ -1,46 +1,25 @@
-"""A study's rows as a table for people, as CSV and as LaTeX. Users' names stay text in each."""
+"""A study's rows as tables for people."""
 
-import csv
-import io
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from attacks.audits.content import CONTENT
 
-from ..views.formats import MISSING, metric, metric_title, number, rounded_up, size
+from ..audits.verdicts import CRAFTED, LEAKS, RESISTED
+from ..views.formats import MISSING, metric, metric_title, rounded_up, size
 from ..views.table import Table
 from ..views.view import Measure, view_named
+from .attack_table import audit_measure, bracketed, grouped
+from .latex import latex_table
 
 Row = dict[str, Any]
 
-_INTERVALS = (
-    *("accuracy", "personal_accuracy", "bytes_up"),
-    *("leakage", "baseline", "second", "second_baseline"),
+_MEANINGS = (
+    "Leaks: more was broken than luck explains once in 100 times. Resisted: nothing was, by any "
+    "attack, though they broke the undefended control and could model the defence; a stronger "
+    "attack may still succeed. Inconclusive: neither can be said."
 )
-_GREEK = (
-    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
-    "upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
-)
-_SYMBOLS = {
-    **dict(zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", _GREEK.split(), strict=True)),
-    **{"ϵ": "epsilon", "±": "pm", "≤": "leq", "≥": "geq", "≈": "approx", "∞": "infty"},
-}
-_LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "[": "{[}",
-    "]": "{]}",
-    '"': r"\texttt{\char34}",
-    # pdfLaTeX stops at these unless they are spelled as mathematics.
-    **{character: f"$\\{name}$" for character, name in _SYMBOLS.items()},
-}
 
 
 def varying_axes(rows: list[Row]) -> list[str]:
@@ -61,41 +40,103 @@ def study_table(rows: list[Row]) -> Table:
             "Sent",
             *(("Local epsilon", "Central epsilon") if has_central else ("Epsilon",)),
         ),
-        *(" or ".join(sorted(names)) or "Leakage", "Worst", "Baseline", "Broken", "Verdict"),
+        *(" or ".join(sorted(names)) or "Leakage", "Worst", "Baseline", "Broken"),
+        *map(_title, _questions(rows)),
     ]
     body = [
         [str(row["cell"]), *(row["labels"][a] for a in axes), *_figures(row, has_central)]
+        + [_verdict(question, row) for question in _questions(rows)]
         for row in rows
     ]
-    return Table("Results", header, body)
+    return Table("Results", header, body, [_MEANINGS, *_notes(rows)])
 
 
 def audits_table(rows: list[Row]) -> Table:
-    """The audits beside the content's, which has the main table."""
-    body, notes = [], []
+    """Every attack behind the verdicts: for each cell, audit and kind of message."""
+    body = []
     for row in rows:
-        for name, own in _other_audits(row).items():
-            figure, baseline = (with_interval(own[key], number) for key in ("figure", "baseline"))
-            broken = f"{own['broken']}/{own['messages']}"
-            body.append(
-                [str(row["cell"]), name, own["measure"], figure, baseline, broken, own["verdict"]]
-            )
-            notes.append((f"{name}: {own['why']}" if own["why"] else None, row["cell"]))
-    header = ["#", "Audit", "Measure", "Figure", "Baseline", "Broken", "Verdict"]
-    return Table("Other audits", header, body, _by_cells(notes))
+        for question, own in row["audits"].items():
+            measure = audit_measure(own["measure"], row["modality"])
+            for kind in own.get("kinds", ()):
+                body += [
+                    [
+                        *(str(row["cell"]), _title(question), kind["on"]),
+                        *(attack["attack"] or "default", measure.title),
+                        *(
+                            with_interval(attack[key], measure.show)
+                            for key in ("figure", "baseline")
+                        ),
+                        f"{attack['broken']}/{attack['messages']}",
+                        "yes" if attack["leaks"] else "no",
+                    ]
+                    for attack in kind["attacks"]
+                ]
+    header = ["#", "Audit", "Messages", "Attack", "Measure", "Figure", "Baseline", "Broken", "Leak"]
+    return Table("Every attack", header, body)
 
 
-def _other_audits(row: Row) -> dict[str, Row]:
-    return {name: own for name, own in row.get("audits", {}).items() if name != CONTENT}
+def as_latex(rows: list[Row]) -> str:
+    table, labels, verdicts = study_table(rows), 1 + len(varying_axes(rows)), len(_questions(rows))
+    alignment = "l" * labels + "r" * (len(table.header) - labels - verdicts) + "l" * verdicts
+    return latex_table(table, caption(rows), alignment)
 
 
-def _by_cells(notes: list[tuple[str | None, int]]) -> list[str]:
+def caveats_of(audit: Row) -> list[str]:
+    """Why its verdict is inconclusive, and what else a reader of it must know."""
+    why = audit.get("why") or ""
+    others = [audit.get("not_applicable"), *audit.get("caveats", ())]
+    return [text for text in (why, *(o for o in others if o and o not in why)) if text]
+
+
+def _questions(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys(question for row in rows for question in row["audits"]))
+
+
+def _title(question: str) -> str:
+    name = question.removeprefix(CRAFTED)
+    return name.capitalize() + (", chosen weights" if name != question else "")
+
+
+def _verdict(question: str, row: Row) -> str:
+    own = row["audits"].get(question)
+    if own is None or (own.get("not_applicable") and own["verdict"] != LEAKS):
+        return MISSING
+    text = "resisted" if own["verdict"] == RESISTED else own["verdict"]
+    if question == CONTENT or not own["figure"]:
+        return text
+    return text + bracketed(
+        audit_measure(own["measure"], row["modality"]).show(own["figure"]["mean"])
+    )
+
+
+def _notes(rows: list[Row]) -> list[str]:
     """Each sentence once, after the cells that it is about."""
-    cells: dict[str, list[str]] = {}
-    for sentence, cell in notes:
-        if sentence:
-            cells.setdefault(sentence, []).append(str(cell))
-    return [f"Cell{'s' * (len(own) > 1)} {', '.join(own)}, {text}" for text, own in cells.items()]
+    said = []
+    for row in rows:
+        for question, own in row["audits"].items():
+            how = [f"The leak was found with: {own['how']}."] if own.get("how") else []
+            title = _title(question).lower()
+            said += [(f"{title}: {text}", str(row["cell"])) for text in (*how, *caveats_of(own))]
+        faults = (row["figures"] or {}).get("epsilon_faults", ())
+        said += [(f"epsilon: {fault}", str(row["cell"])) for fault in faults]
+    return [f"Cell{'s' * (len(own) > 1)} {', '.join(own)}, {t}" for t, own in grouped(said).items()]
+
+
+def _sources(rows: list[Row]) -> list[str]:
+    """Which messages the figures are of, and what those in brackets measure."""
+    said = [
+        (
+            f"{_title(question)}{bracketed(own['measure'])} is measured on {own['on']}",
+            str(row["cell"]),
+        )
+        for row in rows
+        for question, own in row["audits"].items()
+        if own.get("on") and own["figure"]
+    ]
+    return [
+        text + (f" in cells {', '.join(cells)}." if len(cells) < len(rows) else ".")
+        for text, cells in grouped(said).items()
+    ]
 
 
 def _metrics(rows: list[Row]) -> list[str]:
@@ -120,12 +161,12 @@ def _central_epsilon(row: Row) -> float | None:
 
 
 def _figures(row: Row, has_central: bool) -> list[str]:
-    ending = [f"{row['broken']}/{row['messages']}", row["verdict"]]
+    broken = f"{row['broken']}/{row['messages']}"
     if (figures := row["figures"]) is None:
         return [
             f"{len(row['failures'])} of {len(row['runs'])} seeds failed",
             *[MISSING] * (6 + has_central),
-            *ending,
+            broken,
         ]
     leakage = [MISSING] * 3
     if figures["leakage"]:
@@ -141,7 +182,7 @@ def _figures(row: Row, has_central: bool) -> list[str]:
         size(figures["bytes_up"]["mean"]),
         *epsilons,
         *leakage,
-        *ending,
+        broken,
     ]
 
 
@@ -175,87 +216,6 @@ def caption(rows: list[Row]) -> str:
         f"Every cell has {', '.join(fixed)}." if fixed else "",
         f"Means over {seeds} seeds, with 95% intervals." if seeds > 1 else "One seed.",
         *_guarantees(rows),
-        *_by_cells([(f"{CONTENT}: {text}", row["cell"]) for row in rows for text in _caveats(row)]),
+        *_sources(rows),
     ]
     return " ".join(filter(None, sentences))
-
-
-def _caveats(row: Row) -> list[str]:
-    return list(filter(None, [row.get("not_applicable"), *row.get("caveats", ())]))
-
-
-def as_csv(rows: list[Row]) -> str:
-    lines = [_flat(row) for row in rows]
-    columns = list(dict.fromkeys(key for line in lines for key in line))
-    buffer = io.StringIO()
-    writer = csv.DictWriter(buffer, columns, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
-    writer.writerows({key: _no_formula(value) for key, value in line.items()} for line in lines)
-    return buffer.getvalue()
-
-
-def _flat(row: Row) -> Row:
-    figures, measures = row["figures"] or {}, row["measures"] or [None, None]
-    line = {"cell": row["cell"], **row["labels"], "control": row["control"]}
-    line |= {
-        "verdict": row["verdict"],
-        "leakage_measure": measures[0],
-        "second_measure": measures[1],
-    }
-    for key in _INTERVALS:
-        line |= _interval_columns(key, figures.get(key))
-    line |= {key: figures.get(key) for key in ("worst", "epsilon", "delta", "privacy_unit")}
-    line |= {
-        **{key: row[key] for key in ("messages", "broken", "replies_left_out")},
-        "seeds": len(row["runs"]),
-        "failures": " ".join(f"Seed {seed}: {why}" for seed, why in row["failures"].items()),
-        "threat_model": " ".join(row["threat_model"]),
-        "caveats": " ".join(_caveats(row)),
-        "metric": figures.get("metric"),
-        "central_epsilon": _central_epsilon(row),
-    }
-    if (name := figures.get("metric", "accuracy")) != "accuracy":
-        name = f"task_{name}" if name in line else name
-        line |= _interval_columns(name, figures["utility"])
-        line |= _interval_columns(f"personal_{name}", figures["personal_utility"])
-    for name, own in _other_audits(row).items():
-        line |= {f"{name}_verdict": own["verdict"], f"{name}_why": own["why"]}
-        for key in ("figure", "baseline"):
-            line |= _interval_columns(f"{name}_{key}", own[key])
-    return line
-
-
-def _interval_columns(name: str, value: Row | None) -> Row:
-    return {name: (value or {}).get("mean"), f"{name}_ci95": (value or {}).get("ci95")}
-
-
-def _no_formula(value: Any) -> Any:
-    """A spreadsheet runs a cell that starts with one of these, unless an apostrophe leads."""
-    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_risky else value
-
-
-def as_latex(rows: list[Row]) -> str:
-    table = study_table(rows)
-    labels = 1 + len(varying_axes(rows))
-
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(_latex, cells)) + r" \\"
-
-    return "\n".join(
-        [
-            r"% Needs \usepackage{booktabs,graphicx}.",
-            r"\begin{table}",
-            rf"\caption{{{_latex(caption(rows))}}}",
-            r"\resizebox{\linewidth}{!}{%",
-            rf"\begin{{tabular}}{{{'l' * labels}{'r' * (len(table.header) - labels - 1)}l}}",
-            *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
-            r"\end{tabular}}",
-            "\\end{table}\n",
-        ]
-    )
-
-
-def _latex(text: str) -> str:
-    spaced = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
-    return "".join(_LATEX.get(character, character) for character in spaced)

@@ -114,6 +114,14 @@ class RunFolder:
         return int(self.settings["rounds"])
 
 
+def check_readable(run: RunFolder, *, attacks: bool) -> None:
+    """Refuse damage to what a report needs, before new attacks take their time."""
+    run.rounds()
+    run.provenance()
+    if attacks:
+        run.attacks()
+
+
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Be the only writer of a folder. The system frees the lock if the process dies."""

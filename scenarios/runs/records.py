@@ -62,11 +62,8 @@ def write_record(folder: Path, result: dict[str, Any], found: Reconstruction | N
     for name in (RESULT, TENSORS, PICTURE):
         (folder / name).unlink(missing_ok=True)
     if found is not None:
-        tensors = {"inputs": found.inputs, "labels": found.labels}
-        if found.edge_index is not None:
-            tensors["edge_index"] = found.edge_index
         header = {"inputs": found.description and INPUTS.describe(found.description)}
-        save_tensors(folder / TENSORS, "reconstruction", tensors, header)
+        save_tensors(folder / TENSORS, "reconstruction", found.tensors(), header)
     write_json(folder / RESULT, result)
 
 

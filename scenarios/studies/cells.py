@@ -120,7 +120,7 @@ def _cell(base: Settings, entries: tuple[Any, ...]) -> Cell:
     with _blamed_on_the_file(entries):
         config = FederationConfig(**settings | {"capture": {}})
         capture = laid_over({"rounds": sorted({1, config.rounds})}, settings.get("capture", {}))
-        if "clients" not in capture:
+        if "clients" not in capture and not capture.get("sum"):
             capture.setdefault("count", min(2, config.clients_per_round or config.clients))
         settings["capture"] = capture
         if not FederationConfig(**settings).capture.rounds:

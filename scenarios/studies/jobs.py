@@ -11,6 +11,7 @@ from harness.core.devices import torch_threads
 from harness.core.plugins import load_file
 from harness.federation.config import FederationConfig
 
+from ..audits.epsilon import epsilon_check
 from ..audits.run import audit
 from ..runs.federate import federate
 from ..runs.folder import RunFolder
@@ -23,6 +24,7 @@ class Outcome:
     rounds: list[dict[str, Any]] = field(default_factory=list)
     attacks: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
+    epsilon_check: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def failed(cls, error: BaseException) -> "Outcome":
@@ -64,10 +66,11 @@ class Job:
         run.attacks()  # Refuses a damaged record by name.
         with torch_threads(config.threads):
             model = config.model if config.model.runs_user_code else None
-            attacks = audit(run, model=model, device=config.device, **self.attack)
+            attacks = audit(run, model=model, device=config.device, portfolio=True, **self.attack)
+            checked = epsilon_check(run) if config.privacy else {}
         if any(result["details"].get("interrupted") for result in attacks):
             raise KeyboardInterrupt
-        return Outcome(rounds, attacks)
+        return Outcome(rounds, attacks, epsilon_check=checked)
 
 
 @functools.cache

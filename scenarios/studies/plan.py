@@ -22,6 +22,7 @@ from harness.core.randomness import borrowed_torch_generator
 from harness.core.registry import Registry, SettingError
 from harness.core.settings import laid_over
 from harness.data.dataset import LoadedData, data_root
+from harness.federation.capture_plan import check_capture
 from harness.federation.config import FederationConfig
 from harness.federation.federation import Federation
 from harness.models.architecture import MODELS
@@ -77,6 +78,7 @@ def plan(study: StudyConfig, runs: Path | None = None) -> Plan:
                 _check_registered(config)
                 data, digest = datasets.get(config)
                 federation = Federation(config, data)
+                check_capture(federation)
                 key = _training_key(federation, digest)
                 if checked.method and not cell.control and not jobs[cell]:
                     _try_out(checked.method, federation)

@@ -1,85 +1,73 @@
-"""A cell's row: figures with intervals over seeds, and a verdict."""
+"""A cell's row: figures with intervals over seeds, and its verdicts."""
 
 import math
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any
-
-from scipy.stats import t as student
 
 from attacks.audits.content import CONTENT
 from attacks.modality import Leakage, modality_named
 
-from ..audits.verdicts import (
-    LEAKS,
-    RESISTED,
-    Row,
-    audit_names,
-    findings_of,
-    tally,
-    why_inconclusive,
-)
+from ..audits.messages import Row
 from ..views.formats import metric_names
 from .cells import Cell
+from .intervals import interval
 from .jobs import Job, Outcome
 from .plan import Plan
+from .verdicts import Evidence, judged
 
 _OF_LEAKAGE = ("leakage", "baseline", "worst", "second", "second_baseline", "by_round")
-_OF_CONTENT = ("broken", "not_applicable", "caveats", "verdict")
+_OF_CONTENT = ("messages", "broken", "not_applicable", "caveats", "verdict", "why")
 
 
 def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
     """A row for each cell, numbered from 1. Controls must come before their cells."""
     rows: dict[Cell, Row] = {}
-    for number, (cell, own) in enumerate(plan.jobs.items(), 1):
+    evidence: dict[Cell, Evidence] = {}
+    for number, (cell, jobs) in enumerate(plan.jobs.items(), 1):
+        own = {job: outcomes[job] for job in jobs}
+        evidence[cell] = Evidence.of(_results(own), any(one.error for one in own.values()))
+        ours, control = evidence[cell], evidence[cell.control or cell]
         row = rows[cell] = {"cell": number, "labels": cell.labels}
-        control = rows[cell.control or cell]
-        row["control"] = control["cell"]
+        row["control"] = rows[cell.control or cell]["cell"]
         row["modality"] = plan.modalities[cell]
-        row |= _figures({job: outcomes[job] for job in own}, row["modality"])
-        attacks = [outcomes[job].attacks for job in own]
-        row["audits"] = {}
-        for name in dict.fromkeys([CONTENT, *audit_names([a for seed in attacks for a in seed])]):
-            _add_audit(name, attacks, row, control)
+        row |= _figures(own, row["modality"], ours, control)
+        row["audits"] = {question: judged(question, ours, control) for question in ours.questions}
         row |= {key: row["audits"][CONTENT][key] for key in _OF_CONTENT}
     return list(rows.values())
 
 
-def _add_audit(name: str, by_seed: list[list[Row]], row: Row, control: Row) -> None:
-    own = row["audits"][name] = tally(name, [result for results in by_seed for result in results])
-    findings = [findings_of(name, results) for results in by_seed]
-    for key in ("figure", "baseline"):
-        own[key] = _interval([_mean([getattr(f, key) for f in seed]) for seed in findings])
-    own["why"] = None
-    if own["verdict"] != LEAKS:
-        theirs = control["audits"].get(name, tally(name, []))
-        own["why"] = why_inconclusive(row | own, control | theirs)
-        own["verdict"] = own["verdict"] if own["why"] else RESISTED
-
-
-def _figures(outcomes: dict[Job, Outcome], modality_name: str) -> Row:
-    messages: list[Row] = [
+def _results(outcomes: dict[Job, Outcome]) -> list[Row]:
+    return [
         {"run": job.key, "seed": job.seed, "round": int(result["observation"].split("-")[1])}
         | result
         for job, outcome in outcomes.items()
         for result in outcome.attacks
     ]
-    modality, scored = modality_named(modality_name), [m for m in messages if m["scores"]]
+
+
+def _figures(outcomes: dict[Job, Outcome], modality: str, cell: Evidence, control: Evidence) -> Row:
+    """Those of leakage are the chosen attack's, since only a verdict may pick by the truth."""
+    shown = cell.shown(CONTENT, control)
+    scored = shown.attempts[0].results if shown and shown.attempts else []
+    measure = modality_named(modality).leakage if scored else None
+    leaked = [own.leak.results for own in cell.questions[CONTENT] if own.leak]
+    pictured = shown.shown.results if shown and shown.leak else next(iter(leaked), scored)
     histories = [outcome.rounds for outcome in outcomes.values()]
+    described = scored or cell.results
     row: Row = {
         "runs": {str(job.seed): job.key for job in outcomes},
         "failures": {str(job.seed): o.error for job, o in outcomes.items() if o.error},
         "replies_left_out": sum(len(line["failures"]) for lines in histories for line in lines),
-        "messages": len(messages),
-        "threat_model": messages[-1]["threat_model"] if messages else [],
-        "examples": _examples(scored, modality.leakage) if scored else [],
-        "measures": [modality.leakage.main, modality.leakage.second] if scored else None,
+        "threat_model": described[-1]["threat_model"] if described else [],
+        "examples": _examples(pictured, measure) if measure else [],
+        "measures": [measure.main, measure.second] if measure else None,
         "figures": None,
     }
     # A mean of the seeds that survived would flatter the cell.
     if not row["failures"]:
-        row["figures"] = _costs(histories) | dict.fromkeys(_OF_LEAKAGE)
-        if scored and len(scored) == len(messages):
-            row["figures"] |= _leakage(list(outcomes.values()), messages, modality.leakage)
+        row["figures"] = _costs(histories) | _checked_epsilon(outcomes) | dict.fromkeys(_OF_LEAKAGE)
+        if measure:
+            row["figures"] |= _leakage(scored, measure)
     return row
 
 
@@ -92,28 +80,36 @@ def _costs(histories: list[list[Row]]) -> Row:
     keys |= {f"personal_{name}": f"personal_{key}" for name, key in keys.items()}
     return {
         "metric": metric,
-        **{name: _interval([line.get(key) for line in finals]) for name, key in keys.items()},
-        "bytes_up": _interval([sum(line["bytes_up"] for line in lines) for lines in histories]),
+        **{name: interval([line.get(key) for line in finals]) for name, key in keys.items()},
+        "bytes_up": interval([sum(line["bytes_up"] for line in lines) for lines in histories]),
         **{key: spent.get(key) for key in ("epsilon", "delta", "privacy_unit", "no_epsilon")},
         "central_epsilon": max(central, default=None),
     }
 
 
-def _leakage(outcomes: list[Outcome], messages: list[Row], measure: Leakage) -> Row:
-    def over_seeds(key: str) -> Row | None:
-        return _interval([_mean([a["scores"][key] for a in o.attacks]) for o in outcomes])
+def _checked_epsilon(outcomes: dict[Job, Outcome]) -> Row:
+    checks = [one.epsilon_check for one in outcomes.values() if "estimated" in one.epsilon_check]
+    return {
+        "estimated_epsilon": _mean([check["estimated"] for check in checks]) if checks else None,
+        "epsilon_faults": list(dict.fromkeys(f for check in checks for f in check["faults"])),
+    }
 
-    rounds = sorted({message["round"] for message in messages})
+
+def _leakage(messages: list[Row], measure: Leakage) -> Row:
+    def means(key: str, by: str) -> dict[Any, float | None]:
+        groups = sorted({message[by] for message in messages})
+        return {g: _mean([m["scores"][key] for m in messages if m[by] == g]) for g in groups}
+
+    def over_seeds(key: str) -> Row | None:
+        return interval(list(means(key, "seed").values()))
+
     return {
         "leakage": over_seeds(measure.main),
         "baseline": over_seeds(f"baseline_{measure.main}"),
         "worst": max(message["scores"][measure.worst] for message in messages),
         "second": over_seeds(measure.second),
         "second_baseline": over_seeds(f"baseline_{measure.second}"),
-        "by_round": {
-            str(r): fmean(m["scores"][measure.main] for m in messages if m["round"] == r)
-            for r in rounds
-        },
+        "by_round": {str(number): mean for number, mean in means(measure.main, "round").items()},
     }
 
 
@@ -127,13 +123,4 @@ def _examples(messages: list[Row], measure: Leakage) -> list[Row]:
 
 
 def _mean(values: list[Any]) -> float | None:
-    return None if None in values or not values else fmean(values)
-
-
-def _interval(values: list[Any]) -> Row | None:
-    """The mean, and the half-width of Student's 95% interval, which one seed does not give."""
-    if None in values:
-        return None
-    count = len(values)
-    width = float(student.ppf(0.975, count - 1)) * stdev(values) / count**0.5 if count > 1 else None
-    return {"mean": fmean(values), "ci95": width}
+    return None if None in values else fmean(values)

@@ -39,6 +39,12 @@ def test_blind_guesses_are_rarely_a_leak_and_right_ones_are():
     assert not leaks([finding([3], [3])])
 
 
+def test_a_blind_guess_of_one_class_is_no_skill_against_a_client_of_one_class():
+    assert not leaks([finding([3] * 16, [3] * 16)])
+    assert finding([3] * 16, [3] * 16).baseline == pytest.approx(0.1, abs=0.02)
+    assert leaks([finding([label] * 16, [label] * 16) for label in (3, 5, 1)])
+
+
 def test_right_counts_of_two_classes_add_up_to_a_leak():
     # Luck gets six and two right 31 times in 100, and five times in a row under 1 in 100.
     right = finding([0] * 6 + [1] * 2, [0] * 6 + [1] * 2, class_shares=[0.76, 0.24])

@@ -119,4 +119,7 @@ def image_knowledge(public: ImageExamples) -> Params:
     fitting = MAX_POOL_BYTES // public.images[0].nbytes
     size = min(len(public), MAX_POOL_IMAGES, fitting)
     rows = torch.arange(size) * len(public) // max(size, 1)
-    return {"mean_image": public.mean_image(), "pool": public.images[rows]}
+    known, labels = {"mean_image": public.mean_image(), "pool": public.images[rows]}, public.labels
+    if labels.dim() == 1 and not labels.is_floating_point() and labels.min() >= 0:
+        known["class_shares"] = labels.bincount() / len(labels)
+    return known

@@ -18,10 +18,11 @@ from scenarios.reports.study_tables import as_latex, study_table
 def test_figures_are_those_of_the_runs(finished):
     folder, (_, _, row) = finished
     runs = [scenarios.RunFolder(folder / "out" / "runs" / key) for key in row["runs"].values()]
-    scores = [
-        [json.loads((path / "result.json").read_text())["scores"]["psnr"] for path in run.attacks()]
-        for run in runs
+    stored = [
+        [json.loads((path / "result.json").read_text()) for path in run.attacks()] for run in runs
     ]
+    scores = [[r["scores"]["psnr"] for r in own if "role" not in r["settings"]] for own in stored]
+    assert all(len(own) == 12 for own in stored)  # Nothing leaked, so three attacks met each.
     means = list(map(fmean, scores))
     low, high = stats.ttest_1samp(means, 0).confidence_interval()
     assert row["figures"]["leakage"] == pytest.approx(

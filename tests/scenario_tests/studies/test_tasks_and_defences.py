@@ -1,8 +1,10 @@
 """Any task and any kind of defence reach a study's outputs."""
 
 import csv
+import html
 
 import pytest
+import torch
 
 import harness
 import scenarios
@@ -16,14 +18,35 @@ class Flip(harness.Defence):
         return inputs.flip(-1), targets
 
 
-class Drown(harness.Defence):
+class Shuffle(harness.Defence):
     def apply(self, update, generator):
-        return {name: t.clone().normal_(generator=generator) for name, t in update.items()}
+        orders = {n: torch.randperm(t.numel(), generator=generator) for n, t in update.items()}
+        return {name: t.flatten()[orders[name]].view_as(t) for name, t in update.items()}
+
+
+class Shrink(harness.Defence):
+    def apply(self, update, generator):
+        return {name: 0.1 * t for name, t in update.items()}
+
+
+class PublicSigns(harness.Defence):
+    def apply(self, update, generator):
+        public = torch.Generator().manual_seed(7)
+        return {n: t * torch.randn(t.shape, generator=public).sign() for n, t in update.items()}
+
+
+class HeadRow(harness.Defence):
+    def apply(self, update, generator):
+        head = [*update][-2]
+        row = torch.randn(update[head].shape[1], generator=generator)
+        return update | {head: update[head] + row}
 
 
 @pytest.fixture
 def defences(register):
-    register(harness.DEFENCES, flip=Flip, drown=Drown)
+    register(
+        harness.DEFENCES, flip=Flip, shuffle=Shuffle, shrink=Shrink, signs=PublicSigns, row=HeadRow
+    )
 
 
 def test_a_regression_shows_its_own_metric(tmp_path):
@@ -53,11 +76,25 @@ def test_a_defence_of_the_batch_gets_a_control(defences):
 
 
 def test_a_defence_that_cannot_be_modelled_never_resists(defences, tmp_path):
-    grid = {"defence": ["drown", "flip"]}
+    grid = {"defence": ["shuffle", "flip"]}
     config = scenarios.StudyConfig(federation=TINY, grid=grid, attack={"seconds": 0.1})
-    control, drowned, flipped = scenarios.study(config, tmp_path)
-    assert (control["verdict"], drowned["verdict"]) == ("leaks", "inconclusive")
+    control, shuffled, flipped = scenarios.study(config, tmp_path)
+    assert (control["verdict"], shuffled["verdict"]) == ("leaks", "inconclusive")
+    assert "shuffle" in shuffled["why"]
     for name in ("report.html", "results.csv", "table.tex"):
-        assert "has no stand-in" in (tmp_path / name).read_text(encoding="utf-8")
+        assert shuffled["why"] in html.unescape((tmp_path / name).read_text(encoding="utf-8"))
     assert not flipped["caveats"]
     assert "flip to each batch" in " ".join(flipped["threat_model"])
+
+
+def test_public_maps_leak_with_no_help_from_their_author(defences, tmp_path):
+    federation = TINY | {"model": "cnn", "capture": {"count": 1}}
+    config = scenarios.StudyConfig(
+        federation=federation,
+        grid={"defence": ["shrink", "signs", "row"]},
+        attack={"seconds": None, "method": {"name": "matching", "iterations": 100}},
+    )
+    rows = scenarios.study(config, tmp_path)
+    assert [(row["verdict"], row["audits"]["content"]["how"]) for row in rows] == [
+        ("leaks", None)
+    ] * 4

@@ -1,7 +1,6 @@
 """What a study may say of a cell."""
 
 from attacks import MODALITIES
-from scenarios.audits.verdicts import why_inconclusive
 
 is_broken, leaks = MODALITIES.build("images").is_broken, MODALITIES.build("images").leaks
 
@@ -36,14 +35,3 @@ def test_likenesses_that_labels_and_luck_explain_are_no_leak():
     assert [leaks(messages(n), classes=10) for n in (0, 4, 5)] == [False, False, True]
     assert not leaks(messages(48, pool=0), classes=10)
     assert leaks(messages(1, psnr=30, pool=0), classes=10)
-
-
-def test_only_a_fair_and_complete_test_is_resisted(finished):
-    control, _, row = finished[1]
-    dense = {"caveats": [MODALITIES.build("graph").blind_spot([{"baseline_feature_f1": 1.0}])]}
-    assert why_inconclusive(row, control) is None
-    assert "luck" in why_inconclusive(row | {"broken": 1}, control)
-    assert "fewer messages" in why_inconclusive(row | {"messages": 7}, control)
-    assert "dense" in why_inconclusive(row | dense, control)
-    assert "control failed" in why_inconclusive(row, control | {"failures": {"1": "Error"}})
-    assert "did not break" in why_inconclusive(row, control | {"verdict": "inconclusive"})

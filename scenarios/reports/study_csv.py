@@ -1,0 +1,72 @@
+"""A study's rows as CSV, in which users' names stay text."""
+
+import csv
+import io
+from typing import Any
+
+from attacks.audits.content import CONTENT
+
+from .study_tables import Row, caveats_of
+
+_INTERVALS = (
+    *("accuracy", "personal_accuracy", "bytes_up"),
+    *("leakage", "baseline", "second", "second_baseline"),
+)
+
+
+def as_csv(rows: list[Row]) -> str:
+    lines = [_flat(row) for row in rows]
+    columns = list(dict.fromkeys(key for line in lines for key in line))
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, columns, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
+    writer.writerows({key: _no_formula(value) for key, value in line.items()} for line in lines)
+    return buffer.getvalue()
+
+
+def _flat(row: Row) -> Row:
+    figures, measures = row["figures"] or {}, row["measures"] or [None, None]
+    line = {"cell": row["cell"], **row["labels"], "control": row["control"]}
+    line |= {
+        "verdict": row["verdict"],
+        "leakage_measure": measures[0],
+        "second_measure": measures[1],
+    }
+    for key in _INTERVALS:
+        line |= _interval_columns(key, figures.get(key))
+    line |= {key: figures.get(key) for key in ("worst", "epsilon", "delta", "privacy_unit")}
+    line |= {
+        **{key: row[key] for key in ("messages", "broken", "replies_left_out")},
+        "seeds": len(row["runs"]),
+        "failures": " ".join(f"Seed {seed}: {why}" for seed, why in row["failures"].items()),
+        "threat_model": " ".join(row["threat_model"]),
+        "caveats": " ".join(caveats_of(row["audits"][CONTENT])),
+        "metric": figures.get("metric"),
+        "central_epsilon": figures.get("central_epsilon"),
+        "estimated_epsilon": figures.get("estimated_epsilon"),
+        "epsilon_faults": " ".join(figures.get("epsilon_faults", ())),
+        "on": row["audits"][CONTENT].get("on"),
+        "how": row["audits"][CONTENT].get("how"),
+    }
+    if (name := figures.get("metric", "accuracy")) != "accuracy":
+        name = f"task_{name}" if name in line else name
+        line |= _interval_columns(name, figures["utility"])
+        line |= _interval_columns(f"personal_{name}", figures["personal_utility"])
+    for name, own in row["audits"].items():
+        if name == CONTENT:
+            continue
+        line |= {f"{name}_{key}": own.get(key) for key in ("verdict", "on", "how")}
+        line[f"{name}_caveats"] = " ".join(caveats_of(own))
+        for key in ("figure", "baseline"):
+            line |= _interval_columns(f"{name}_{key}", own[key])
+    return line
+
+
+def _interval_columns(name: str, value: Row | None) -> Row:
+    return {name: (value or {}).get("mean"), f"{name}_ci95": (value or {}).get("ci95")}
+
+
+def _no_formula(value: Any) -> Any:
+    """A spreadsheet runs a cell that starts with one of these, unless an apostrophe leads."""
+    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_risky else value
