@@ -125,9 +125,7 @@ class Capturer:
         first, *others = held.values()
         examples = first.joined([first, *others]) if others else first
         truth = examples.truth() | with_prefix("public", self._public)
-        # A trial finds a graph's nodes by their places in the client, which a sample has lost.
-        is_subgraph = isinstance(variant.probe, int) and observation.inputs.known_count is None
-        if not (variant.crafted or is_subgraph):
+        if not variant.crafted:
             truth |= membership_trial(self._federation, list(held), examples, self._round)
         self._record(self._name(sender, variant), observation, truth)
 

@@ -78,10 +78,11 @@ def test_a_sum_of_graphs_is_the_step_on_their_disjoint_union(tmp_path):
 
 
 @pytest.mark.parametrize("settings", [{}, GRAPH], ids=["images", "graph"])
-def test_the_members_of_a_sum_come_from_all_its_clients(settings, tmp_path):
-    run = capturing(tmp_path, {"count": 2, "sum": True}, **settings)
-    _, truth = saved(run, "sum")
-    candidates = load_question(run, "round-0001-sum")["candidates/inputs"].flatten(1)
+@pytest.mark.parametrize("name", ["sum", "sum-probe-0012"])
+def test_the_members_of_a_sum_come_from_all_its_clients(settings, name, tmp_path):
+    run = capturing(tmp_path, {"count": 2, "sum": True, "probes": [12]}, **settings)
+    _, truth = saved(run, name)
+    candidates = load_question(run, f"round-0001-{name}")["candidates/inputs"].flatten(1)
     candidates = candidates / 255 if candidates.dtype == torch.uint8 else candidates
     is_same = (candidates[:, None] == truth["inputs"].flatten(1)).all(2)
     assert torch.equal(is_same.any(1), truth["membership/is_member"])
