@@ -10,13 +10,15 @@ from ..views.formats import counted
 
 Row = dict[str, Any]
 
+_WHOLE = -1
+
 
 def message_facts(observation: Observation, name: str) -> Row:
     """What a result records of how its message came about. `name` is that of the file."""
-    size = re.search(r"-probe-(\d+)", name)
+    size = re.search(r"-probe-(\d+|all)", name)
     return {
         "probe": observation.probe,
-        "size": int(size[1]) if size else None,
+        "size": size and (_WHOLE if size[1] == "all" else int(size[1])),
         "clients": len(observation.clients or [0]),
         "crafted": observation.crafted,
         "noun": observation.inputs.noun,
@@ -30,7 +32,8 @@ class Kind:
     Attributes:
         crafted: The server chose the weights.
         probe: They were made on the side, and never reached the aggregator.
-        size: The examples that each client put into a probe. 0 stands for all that it trains on.
+        size: The examples that each client put into a probe. 0 stands for as many as in its
+            real message, and -1 for all that it holds.
         summed: The server saw only a sum of clients.
     """
 
@@ -50,8 +53,10 @@ class Kind:
         facts = [result["message"] for result in results if result.get("message")]
         text = "messages that arrived"
         if self.probe:
-            size = counted(self.size, facts[0]["noun"]) if self.size else "whole clients"
-            text = f"side messages of {size}"
+            named = {0: "the usual size", _WHOLE: "whole clients"}
+            text = (
+                f"side messages of {named.get(self.size) or counted(self.size, facts[0]['noun'])}"
+            )
         if self.summed:
             fewest, most = (pick(own["clients"] for own in facts) for pick in (min, max))
             text += f", each the sum of {fewest}{f' to {most}' * (most > fewest)} clients"

@@ -24,7 +24,7 @@ SETTINGS = {
         "model": "mlp",
         "partition": {"name": "dirichlet", "alpha": 0.1},
     },
-    "table": {"dataset": "breast-cancer"},
+    "table": {},
     "graph": {"dataset": "generated-graph", "partition": {"name": "neighbourhood", "nodes": 8}},
 }
 METHODS = {
@@ -42,8 +42,11 @@ def from_noise(federation, examples, seed):
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
-def test_noise_is_seldom_a_leak(kind):
-    federation = Federation(harness.FederationConfig(**SETTINGS[kind], clients=12, max_examples=4))
+def test_noise_is_seldom_a_leak(kind, public_data):
+    settings = SETTINGS[kind] or {
+        "dataset": {"name": "table", "path": public_data("adult") / "adult.test", "target": -1}
+    }
+    federation = Federation(harness.FederationConfig(**settings, clients=12, max_examples=4))
     modality = attacks.MODALITIES.build(modality_name(federation.data.inputs))
     public, classes = federation.data.public_knowledge(), len(federation.data.class_names)
     active = [c for c in federation.active.tolist() if federation.training_count(c) >= 4]
