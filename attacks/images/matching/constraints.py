@@ -15,6 +15,7 @@ class ErrorConstraints:
 
     def __init__(self, problem: Problem, simulation: Simulation, guess: Guess) -> None:
         self._is_classifier = problem.is_classifier
+        self._second_label_decay = 0.0 if problem.has_soft_labels else _SECOND_LABEL_DECAY
         self._means = _known_means(problem, simulation, guess)
 
     def enforce(self, errors: Tensor, progress: float) -> None:
@@ -22,7 +23,7 @@ class ErrorConstraints:
             # A prediction less a label has one negative entry, sums to 0, and is at most 2 long.
             # Others may be negative early on, so that a misread label can change.
             others = errors.clamp(max=0).scatter_(1, errors.argmin(1, keepdim=True), 0.0)
-            errors.sub_(others, alpha=_SECOND_LABEL_DECAY * progress)
+            errors.sub_(others, alpha=self._second_label_decay * progress)
             sizes = errors.abs()
             lengths = sizes.sum(1, keepdim=True).clamp(min=1e-30)
             errors.sub_(sizes * errors.sum(1, keepdim=True) / lengths)

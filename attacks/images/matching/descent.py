@@ -55,7 +55,9 @@ class Descent:
         self._adams = PyramidAdam(pixels), AdamDirections([targets]), AdamDirections([surrogate])
         statistics = simulation.statistics.target if simulation.statistics else {}
         unmixers = {head.weight: head.unmixer()} if head else {}
-        self._metric = Metric(simulation.target, statistics, problem.inputs.count, unmixers)
+        self._metric = Metric(
+            simulation.target, statistics, problem.inputs.count, unmixers, problem.prunes_gradients
+        )
         self._evaluate: Function = self._gradients
         self._steps = self._refresh_at = 0
         # Under known noise, the weight of a posterior: the balance alone would fit the noise.

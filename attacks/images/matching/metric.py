@@ -31,13 +31,21 @@ class Metric:
     """Weighs residuals against the update `target`, which `count` examples made.
 
     A tensor that has a matrix in `unmixers` is compared after its product with that matrix.
+    With `is_pruned`, columns of zeros were left out, and do not count towards a variance.
 
     Attributes:
         factors: The whitening matrices. They change in place.
         blocks: How many residuals there are.
     """
 
-    def __init__(self, target: Params, statistics: Params, count: int, unmixers: Params) -> None:
+    def __init__(
+        self,
+        target: Params,
+        statistics: Params,
+        count: int,
+        unmixers: Params,
+        is_pruned: bool = False,
+    ) -> None:
         self._target, self._unmixers = target, unmixers
         size = sum(tensor.numel() for tensor in target.values())
         self._unit = float(norm(target)) / size**0.5
@@ -52,7 +60,7 @@ class Metric:
             for n, t in statistics.items()
         }
         like = next(iter(target.values()))
-        entries = [_free_entries(target[name], count) for name in self._matrices]
+        entries = [_free_entries(target[name], count, is_pruned) for name in self._matrices]
         if self._rest:
             entries.append(sum(target[name].numel() for name in self._rest))
         if statistics:
@@ -125,6 +133,8 @@ def _matrix(tensor: Tensor) -> Tensor:
     return (tensor.permute(0, 2, 3, 1) if tensor.dim() == 4 else tensor).flatten(1)
 
 
-def _free_entries(tensor: Tensor, count: int) -> int:
+def _free_entries(tensor: Tensor, count: int, is_pruned: bool) -> int:
     """A linear layer's gradient has a rank of at most the number of examples."""
+    if is_pruned and tensor.dim() == 2 and tensor.any():
+        tensor = tensor[:, tensor.any(0)]
     return tensor.numel() if tensor.dim() > 2 else min(count, *tensor.shape) * max(tensor.shape)

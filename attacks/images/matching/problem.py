@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, one_hot
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -44,6 +45,10 @@ class Problem:
         classes: The width of the model's output, or 0 if that is not one matrix.
     """
 
+    has_soft_labels = False
+    why_unmatched = "they cost much and tell little"
+    """Of the tensors that its working model leaves out."""
+
     def __init__(self, observation: Observation) -> None:
         if not isinstance(observation.inputs, ImageInput):
             raise InputError("Gradient matching rebuilds images, and this model takes none.")
@@ -52,18 +57,22 @@ class Problem:
         self.footprint = Footprint(observation, observation.inputs)
         self._observe(observation)
         self.distortion = distortion_of(observation)
-        self.model = working_copy(observation.model, lean=False)
+        self.model = self.working_model(lean=False)
         self._like = self.model.get_parameter(next(iter(observation.update))).detach()
         few = self.noise(torch.Generator().manual_seed(0), count=min(self.inputs.count, 2))
         self.sample = self.inputs.normalise(few)
         self.classes, self._layers, self._products = self._measure()
 
+    def working_model(self, lean: bool) -> nn.Module:
+        """A fresh copy to search on. Its trained tensors are those that are matched."""
+        return working_copy(self.observation.model, lean)
+
     def smaller(self, observation: Observation) -> "Problem":
         """For the same model and update, but fewer steps or images. It copies no weights."""
         problem = copy.copy(self)
-        for name, attribute in vars(Problem).items():
-            if isinstance(attribute, cached_property):
-                vars(problem).pop(name, None)
+        for name in vars(self):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(problem)[name]
         problem._observe(observation)
         return problem
 
@@ -192,6 +201,12 @@ class Problem:
         return None if labels is None else (pixels, labels)
 
     @property
+    def prunes_gradients(self) -> bool:
+        """Whether a defence leaves entries out of each step's gradient."""
+        defences = self.observation.channel.defences
+        return any(d.overrides("defend_gradient") and d.distortion().masked for d in defences)
+
+    @property
     def runs_plug_ins(self) -> bool:
         """Whether a replay runs code that is not known to take tensors in any memory layout."""
         seen = self.observation
@@ -276,6 +291,17 @@ class Problem:
                 f"The loss fails on the granted labels, {labels.dtype} of shape "
                 f"{tuple(labels.shape)}: {error} Grant them as the client's loss took them."
             ) from error
+
+    def examples_behind(self, pixels: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        """The client's own pixels and errors, given those that its model met."""
+        return pixels, errors
+
+    def in_granted_order(self, pixels: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
+        """Both, rearranged so that each image goes with the granted class that it suggests."""
+        if self.observation.labels is None or self.labels is None or not self.is_classifier:
+            return pixels, errors
+        order = torch.from_numpy(linear_sum_assignment(errors[:, self.labels].T.cpu())[1])
+        return pixels[order], errors[order]
 
     def labels_for(self, pixels: Tensor, errors: Tensor, mismatch: float) -> Tensor | None:
         """The granted labels, or the targets that explain `errors`, if the loss accepts any."""

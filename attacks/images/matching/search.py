@@ -98,6 +98,9 @@ class Matching(Attack):
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         """Yield the start, then the state after each step. Returning means convergence."""
 
+    def problem(self, observation: Observation) -> Problem:
+        return Problem(observation)
+
     def replays(self, problem: Problem) -> bool:
         """Whether an iteration repeats the client's steps. Otherwise it takes one gradient."""
         return True
@@ -119,7 +122,7 @@ class Matching(Attack):
             raise InputError("An attack takes gradients, so it cannot run in inference_mode().")
         device = next(observation.model.parameters()).device
         with borrowed_torch_generator(derive_seed(seed, "matching"), device), torch.enable_grad():
-            problem = in_time(Problem(observation), self.cost, budget)
+            problem = in_time(self.problem(observation), self.cost, budget)
             passes, steps = (self.guesses() * n for n in problem.workload(self.replays(problem)))
             problem.footprint.check(problem.inputs.count, passes, steps, self.more_copies(problem))
             record = _Record()
@@ -175,6 +178,7 @@ class Matching(Attack):
         pixels, labels = guess.pixels.detach().clamp(0, 1).contiguous(), guess.targets.detach()
         has_errors = simulation.targets is Targets.OUTPUT_GRADIENTS
         if has_errors:
+            pixels, labels = problem.examples_behind(pixels, labels)
             found = problem.labels_for(pixels, labels, record.least)
             labels = torch.full((len(pixels),), UNKNOWN_LABEL) if found is None else found
         elif problem.observation.labels is None and labels.is_floating_point():
@@ -191,7 +195,7 @@ class Matching(Attack):
         shortcuts = left_for_time(observation, problem.observation)
         reasons += shortcuts
         ignored = [
-            *unused_tensors(observation, simulation.target, "they cost much and tell little"),
+            *unused_tensors(observation, simulation.target, problem.why_unmatched),
             *unused_attachments(
                 observation, simulation.statistics.target if simulation.statistics else ()
             ),

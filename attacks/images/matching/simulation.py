@@ -16,7 +16,7 @@ from ..errors import linear_loss
 from .guess import Guess, Targets
 from .problem import Problem
 from .statistics import Statistics
-from .working_model import accepts_channels_last, working_copy
+from .working_model import accepts_channels_last
 
 Route = Literal["replay", "surrogate"]
 """`replay` repeats the client's steps. `surrogate` takes one gradient part of the way along the
@@ -55,7 +55,7 @@ class Simulation:
         is_joint = problem.distortion.scaled or any(
             d.overrides(*hooks) for d in seen.channel.defences
         )
-        model = working_copy(seen.model, lean and seen.training is None and not is_joint)
+        model = problem.working_model(lean and seen.training is None and not is_joint)
         self.layout = torch.contiguous_format
         # A plug-in's code may `view` tensors, which needs the client's own layout.
         if not problem.runs_plug_ins and accepts_channels_last(model, problem.sample):

@@ -8,11 +8,16 @@ import torch
 from pydantic import Field, PositiveFloat
 
 from harness.core.errors import InputError
+from harness.observation import Observation
+from harness.privacy.distortion import Distortion
 
 from ...attack import ATTACKS
+from ...distortion import distortion_of
+from .cut import CutProblem, find_cut
 from .descent import Descent
 from .guess import Targets
 from .lbfgs import HISTORY_COPIES
+from .mixed import MixedProblem, without_mixing
 from .problem import Problem
 from .search import Matching, Pace, State
 from .simulation import Route, Simulation
@@ -46,6 +51,14 @@ class GradientMatching(Matching):
     step_size: PositiveFloat | None = None
     balance: Annotated[float, Field(ge=0, lt=1)] | None = None
     route: Literal["auto", "replay", "surrogate"] = "auto"
+
+    def problem(self, observation: Observation) -> Problem:
+        declared = distortion_of(observation) if self.channel_aware else Distortion()
+        observation = without_mixing(observation) if declared.mixed else observation
+        if declared.sampled and (cut := find_cut(observation)):
+            return CutProblem(observation, cut)
+        is_mixed = declared.mixed and observation.inputs.known_count != 1
+        return MixedProblem(observation) if is_mixed else Problem(observation)
 
     def replays(self, problem: Problem) -> bool:
         return self._route(problem) == "replay"
@@ -92,9 +105,8 @@ class GradientMatching(Matching):
         errors = problem.starting_errors(pixels, generator)
         head = problem.head if self.replays(problem) else None
         # Where predictions hardly vary, the labels fix the errors better than a search can.
-        labels_suffice = (
-            problem.labels is not None and problem.steps == 1 and problem.replays_errors
-        )
+        labels_suffice = problem.labels is not None and not problem.has_soft_labels
+        labels_suffice &= problem.steps == 1 and problem.replays_errors
         if head is None and labels_suffice and problem.has_constant_predictions:
             simulation = self._simulation(problem, Targets.LABELS)
             return Descent(problem, simulation, pixels, errors.argmin(1))

@@ -39,4 +39,4 @@ class Mixup(Defence):
         return blended, MixedTargets(targets, targets[partners], weight)
 
     def distortion(self) -> Distortion:
-        return Distortion(unknown=True)
+        return Distortion(mixed=True)

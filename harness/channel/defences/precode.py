@@ -48,7 +48,7 @@ class Precode(Defence):
             )
 
     def distortion(self) -> Distortion:
-        return Distortion(unknown=True)
+        return Distortion(sampled=True)
 
 
 class VariationalBottleneck(nn.Module):
