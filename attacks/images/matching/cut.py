@@ -172,5 +172,7 @@ def _reaching(output: Tensor, model: nn.Module) -> set[str]:
     weights = trainable_parameters(model)
     if not output.requires_grad:
         return set()
-    grads = torch.autograd.grad(output.sum(), list(weights.values()), allow_unused=True)
+    grads = torch.autograd.grad(
+        output.sum(), [*weights.values()], retain_graph=True, allow_unused=True
+    )
     return {name for name, grad in zip(weights, grads, strict=True) if grad is not None}

@@ -4,6 +4,7 @@ A blend is `weight * own + (1 - weight) * partner`, and each example is the part
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -25,14 +26,18 @@ def without_mixing(seen: Observation) -> Observation:
     """As if the client had held the blends, since the attacker's own draws would make others."""
     kept = [d for d in seen.channel.defences if not d.distortion().mixed or d.overrides("apply")]
     channel = seen.channel.model_copy(update={"defences": tuple(kept)})
-    caveat = "How the client mixed its examples is unknown, so the search is for the blends."
-    return replace(seen, channel=channel, caveats=(*seen.caveats, caveat))
+    return replace(seen, channel=channel)
 
 
 class MixedProblem(Problem):
     """Of an observation `without_mixing`. A guess holds the blends."""
 
     has_soft_labels = True
+
+    @cached_property
+    def head(self) -> None:  # type: ignore[override]
+        """Reading it takes one class for each example."""
+        return None
 
     def examples_behind(self, pixels: Tensor, errors: Tensor) -> tuple[Tensor, Tensor]:
         if not (self.is_classifier and self.has_one_error_each):
@@ -47,10 +52,13 @@ class MixedProblem(Problem):
 
 def unblended(blends: Tensor, soft_labels: Tensor) -> Tensor:
     """One batch's images, or `blends` where the soft labels do not lead to possible ones."""
-    (_, seconds), (classes, _) = (part.T for part in soft_labels.topk(2))
+    # The size of an error can trade against its image's contrast, but their ratio holds.
+    soft_labels = normalize(soft_labels.clamp(min=0), p=1)
+    (firsts, seconds), (classes, _) = (part.T for part in soft_labels.topk(2))
+    seconds = seconds / (firsts + seconds)
     if not (seconds > _FAINTEST).any():
         return blends
-    other = float(seconds[seconds > seconds.max() / 2].mean().clamp(max=0.5))
+    other = float(seconds[seconds > seconds.max() / 2].mean())
     hard = one_hot(classes, soft_labels.shape[1]).to(blends)
     misfit = torch.cdist(soft_labels - (1 - other) * hard, other * hard, p=1) / other
     costs = misfit - _shared_edges(blends, other)

@@ -17,6 +17,7 @@ from harness.observation import Observation
 
 from ...attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ...ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
+from ...replay import known_differences
 from ..errors import has_batch_outputs
 from .guess import Guess, Targets
 from .in_time import in_time
@@ -183,7 +184,7 @@ class Matching(Attack):
             labels = torch.full((len(pixels),), UNKNOWN_LABEL) if found is None else found
         elif problem.observation.labels is None and labels.is_floating_point():
             labels = labels.argmax(1) if problem.is_classifier else labels
-        reasons = list(problem.approximations)
+        reasons = list(dict.fromkeys([*problem.approximations, *known_differences(observation)]))
         if simulation.route == "surrogate":
             reasons.append("One gradient stands for all the client's steps.")
         elif has_errors and not problem.has_one_error_each:

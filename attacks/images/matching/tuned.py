@@ -9,10 +9,10 @@ from pydantic import Field, PositiveFloat
 
 from harness.core.errors import InputError
 from harness.observation import Observation
-from harness.privacy.distortion import Distortion
 
 from ...attack import ATTACKS
 from ...distortion import distortion_of
+from ...observed_masks import with_observed_masks
 from .cut import CutProblem, find_cut
 from .descent import Descent
 from .guess import Targets
@@ -53,7 +53,10 @@ class GradientMatching(Matching):
     route: Literal["auto", "replay", "surrogate"] = "auto"
 
     def problem(self, observation: Observation) -> Problem:
-        declared = distortion_of(observation) if self.channel_aware else Distortion()
+        """As an attacker poses it who knows what the defences declare."""
+        if not self.channel_aware:
+            return Problem(observation)
+        declared, observation = distortion_of(observation), with_observed_masks(observation)
         observation = without_mixing(observation) if declared.mixed else observation
         if declared.sampled and (cut := find_cut(observation)):
             return CutProblem(observation, cut)

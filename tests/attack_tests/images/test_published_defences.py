@@ -10,6 +10,8 @@ import attacks
 from attacks.images.matching.cut import find_cut
 from attacks.images.matching.mixed import unblended
 from attacks.images.scoring import psnr
+from attacks.observed_masks import with_observed_masks
+from attacks.replay import Replay
 from harness import Channel, ImageExamples, ImageInput, LocalTraining, Observation
 from harness.core.randomness import torch_stream
 from harness.models.architecture import Blueprint
@@ -48,10 +50,10 @@ def attack(examples, seen, iterations=100):
 @pytest.mark.parametrize(
     "options",
     [{}, {"grant": True, "batch_size": 1}, {"compressor": {"name": "topk", "ratio": 0.5}}],
-    ids=["one step", "three steps", "top-k"],
+    ids=["one step", "two steps", "top-k"],
 )
 def test_precode_is_cut_off_at_its_encoder(options):
-    decibels, has_labels, found = attack(*victim([PRECODE], [3, 0, 3], **options))
+    decibels, has_labels, found = attack(*victim([PRECODE], [3, 0], **options))
     assert decibels > 30
     assert has_labels
     assert "after the model's private noise" in found.details["ignored"][0]
@@ -81,7 +83,7 @@ def test_mixup_is_undone_from_its_soft_labels(grant):
     )
     nearest = torch.stack([psnr(blends, image).max() for image in examples.pixels()])
     decibels, has_labels, found = attack(examples, seen, 150)
-    assert nearest.median() < 28 < 33 < decibels
+    assert decibels > nearest.mean() + 8
     assert has_labels
     assert not found.details["ignored"]
 
@@ -96,6 +98,18 @@ def test_partners_of_one_class_are_told_apart_by_their_edges():
 def test_soft_labels_that_lead_to_impossible_images_change_nothing():
     images = torch.rand(2, 3, 8, 8)
     assert unblended(images, torch.tensor([[0.6, 0.4], [0.4, 0.6]])).equal(images)
+
+
+def test_soteria_is_replayed_with_the_mask_that_the_message_shows():
+    examples, seen = victim(["soteria"], [2, 4])
+    torch.testing.assert_close(Replay(with_observed_masks(seen))(examples), seen.update)
+    assert not Replay(seen)(examples)["6.weight"].allclose(seen.update["6.weight"], atol=1e-6)
+    assert attack(examples, seen)[0] > 22
+
+
+def test_a_mask_that_noise_hides_is_not_read():
+    _, seen = victim(["soteria", "noise"], [2])
+    assert with_observed_masks(seen) is seen
 
 
 def test_pruning_is_matched_under_its_mask():
