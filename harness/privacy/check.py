@@ -167,7 +167,7 @@ def _measure(claim: _Claim, stage: CanaryRounds) -> _Findings:
         (Canaries(1, 1000 * claim.clip), [1]),
         (Canaries(count, 10 * claim.clip, weight=10), [1]),
     ]
-    repeats = []
+    repeats: list[list[np.ndarray]] = []
     while True:
         seed = derive_seed(claim.seed, "check", len(repeats))
         trials = [stage.trial(canaries, played, seed) for canaries, played in probes]
@@ -178,8 +178,11 @@ def _measure(claim: _Claim, stage: CanaryRounds) -> _Findings:
         # Only the first round's signal is whole under Adam, and only the mean sees a schedule.
         first, mean = Signal.of(long[:, :, 0]), Signal.of(long / math.sqrt(len(rounds)))
         found = _Findings(
-            Signal.strongest(first, mean, Signal.of(short)),
-            *map(Signal.of, (short, long[:, 0, 0], huge, heavy)),
+            overall=Signal.strongest(first, mean, Signal.of(short)),
+            short=Signal.of(short),
+            long=Signal.of(long[:, 0, 0]),
+            huge=Signal.of(huge),
+            heavy=Signal.of(heavy),
             noiseless=np.array(stage.names)[without_noise(trials[0])].tolist(),
             repeats_noise=repeats_noise(trials[0]),
         )
