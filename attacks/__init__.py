@@ -10,6 +10,7 @@ from .graphs.row_space import node_membership
 from .graphs.scoring import score_graph
 from .images import modality as _images  # noqa: F401
 from .images.scoring import score_images
+from .membership_inference.attack import membership
 from .modality import MODALITIES, Leakage, Modality, NotApplicableError
 from .tables import modality as _tables  # noqa: F401
 from .tables.matching import TableMatching
@@ -32,6 +33,7 @@ __all__ = [
     "Series",
     "TableMatching",
     "invert",
+    "membership",
     "node_membership",
     "score_graph",
     "score_images",

@@ -48,7 +48,7 @@ class NodePool(CandidatePool):
     ) -> Params:
         """Edges into those nodes, each beside a pair of members that only the update tells from it.
 
-        That pair keeps one end. Its other is of the same class, and has features as similar.
+        That pair has the same classes, and features that are as similar.
         """
         assert isinstance(trained_on, GraphExamples)
         rows = self._rows_of(trained_on, rows)
@@ -59,18 +59,25 @@ class NodePool(CandidatePool):
         sources, targets = edges[:, (edges >= 0).all(0)]
         taken = np.eye(len(nodes), dtype=bool)
         taken[sources, targets] = taken[targets, sources] = True
-        features = normalize(self._data.features[rows[nodes]].float())
+        features = self._data.features[rows[nodes]].float()
+        # A rare feature says more of two nodes that share it.
+        features = normalize(features / features.square().mean(0).pow(0.25).clamp(min=1e-12))
         similarity, classes = (features @ features.T).numpy(), self.labels[rows[nodes]].numpy()
 
         is_trained_on = np.isin(nodes[targets], trained_on.nodes.cpu().numpy())
         ends = np.unique(np.sort([sources, targets], axis=0)[:, is_trained_on], axis=1)
         pairs = []
-        for one, other in rng.permuted(rng.permutation(ends.T)[:MOST_EDGES], axis=1):
-            free = rng.permutation(np.flatnonzero(~taken[one] & (classes == classes[other])))
-            if len(free):
-                rival = free[np.abs(similarity[one, free] - similarity[one, other]).argmin()]
-                taken[one, rival] = taken[rival, one] = True
-                pairs += [(one, other), (one, rival)]
+        for one, other in rng.permutation(ends.T)[:MOST_EDGES]:
+            rivals = [np.flatnonzero(classes == classes[end]) for end in (one, other)]
+            block = np.ix_(*rivals)
+            gaps = np.where(
+                taken[block], np.inf, np.abs(similarity[block] - similarity[one, other])
+            )
+            if gaps.min() < np.inf:
+                row, column = rng.choice(np.argwhere(gaps == gaps.min()))
+                first, second = rivals[0][row], rivals[1][column]
+                taken[first, second] = taken[second, first] = True
+                pairs += [(one, other), (first, second)]
         if not pairs:
             return {}
         is_edge = torch.arange(len(pairs)) % 2 == 0

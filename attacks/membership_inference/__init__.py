@@ -1,0 +1,1 @@
+"""Tell from one update which candidates a client trained on."""

@@ -1,0 +1,90 @@
+"""One layer's update, whitened on both sides.
+
+With the update U, an example with the errors d and the inputs a scores
+
+    d^T C^-1 U A^-1 a / sqrt(d^T C^-1 d * a^T A^-1 a).
+
+A holds the second moments of the layer's inputs on public examples, and C = U A^-1 U^T those of the
+errors that the update itself contains. So the update's scale cancels.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from meta import Params
+
+from .layers import Factors
+from .moments import Moments
+
+_DAMPING, _DAMPING_IF_SPARSE = 1e-4, 0.03
+
+
+class LayerUpdate:
+    """`update` has the shape (groups, units, inputs). Weight decay added a multiple of `start`.
+
+    Attributes:
+        size: How many numbers it has, unless they are all zero.
+    """
+
+    def __init__(self, update: Tensor, inputs: Moments, start: Tensor | None) -> None:
+        is_sent = update != 0
+        self.size = update.numel() if is_sent.any() else 0
+        solved = inputs.solve(update)
+        if start is not None and (start := start * is_sent).any():
+            # Fitted, since the update's scale is not taken for known.
+            solved_start = inputs.solve(start)
+            decay = (solved * start).sum() / (solved_start * start).sum()
+            update, solved = update - decay * start, solved - decay * solved_start
+        damping = _DAMPING_IF_SPARSE if is_sent.float().mean() < 0.5 else _DAMPING
+        self._update, self._inputs = update, inputs
+        self._errors = Moments(_root_of_product(solved.double(), update.double()), damping)
+        whitened = self._errors.solve(solved.mT).mT
+        spread = (whitened * update).mean().clamp(min=1e-300).sqrt()
+        self._whitened = (whitened / spread).float()
+
+    def scores(self, factors: Factors) -> Tensor:
+        errors, inputs = factors.errors, factors.inputs
+        along = (inputs.flatten(1, 2) @ self._whitened.mT).view(errors.shape) * errors
+        of_errors = self._errors.solve(errors) @ errors.double().mT
+        energy = (self._inputs.solve(inputs) @ inputs.mT * of_errors).sum((0, 2, 3))
+        return (along.sum((0, 2, 3)) / energy.sqrt()).where(energy > 0, 0)
+
+    def shares(self, rows: Tensor) -> Tensor:
+        """Proportional to the share of each whitened input that lies in the update's row space."""
+        solved, errors, solved_errors = self._regress(rows)
+        energy = (solved * rows).sum(1)
+        return ((errors * solved_errors).sum(1) / energy).where(energy > 0, 0)
+
+    def likeness(self, rows: Tensor) -> Tensor:
+        """For each two inputs, the cosine of their errors, less what noise would give."""
+        solved, errors, solved_errors = self._regress(rows)
+        return _cosines(solved_errors @ errors.T) - _cosines(solved @ solved.T)
+
+    def _regress(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`A^-1 a`, the errors `U A^-1 a` that the update holds for a, and those times `C^-1`."""
+        solved = self._inputs.solve(rows[None])
+        errors = (solved @ self._update.mT).double()
+        return solved[0], errors[0], self._errors.solve(errors)[0]
+
+
+def as_matrix(tensors: Params, names: Sequence[str], groups: int = 1) -> Tensor:
+    """A weight with its bias as a last column, scaled so that its largest entry is 1."""
+    parts = [tensors[name].detach().double().reshape(len(tensors[name]), -1) for name in names]
+    matrix = torch.cat(parts, 1)
+    return (matrix / matrix.abs().max().clamp(min=1e-300)).float().unflatten(0, (groups, -1))
+
+
+def _root_of_product(solved: Tensor, update: Tensor) -> Tensor:
+    """Rows whose second moments are `solved update^T`, and no more than its rank can be."""
+    if update.shape[1] > update.shape[2]:
+        basis, triangle = torch.linalg.qr(update)
+        return _root_of_product(basis.mT @ solved, triangle) @ basis.mT
+    values, vectors = torch.linalg.eigh(solved @ update.mT)
+    return (vectors * values.clamp(min=0).sqrt()[:, None]).mT
+
+
+def _cosines(gram: Tensor) -> Tensor:
+    lengths = gram.diagonal().clamp(min=1e-30).sqrt()
+    return gram / lengths / lengths[:, None]

@@ -1,0 +1,127 @@
+"""Score a candidate by its gradient's agreement with the update, once both are whitened.
+
+A few directions hold most of every gradient, so a raw cosine hardly tells one example from another.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from harness.observation import Observation
+
+from ..images.gradients import unshifted_update
+from .layer_update import LayerUpdate, as_matrix
+from .layers import Factors, Trace
+from .moments import Moments
+from .shown import Shown
+
+_DAMPING_OF_VECTORS, _DAMPING_OF_POSITIONS = 0.1, 0.01
+
+_MOST_ROWS = 2**14
+_NUMBERS_OF_A_LAYER, _NUMBERS_OF_ALL_LAYERS, _NUMBERS_OF_A_BATCH = 2**25, 2**27, 2**23
+_LARGEST_BATCH = 256
+_BATCHES_FOR_STATISTICS, _BATCH_FOR_STATISTICS = 16, 32
+
+
+class WhitenedUpdate:
+    """`model` is a copy of the client's without randomness, and is changed.
+
+    Attributes:
+        used: The names of the update's tensors that the scores rest on.
+    """
+
+    def __init__(self, observation: Observation, model: nn.Module, public: Shown) -> None:
+        generator = torch.Generator().manual_seed(0)
+        public = public.shuffled(generator)
+        _fix_statistics(model, public)
+        self._model, self._loss_fn = model, observation.loss_fn
+        probe = Trace(model, public.batch(slice(1)))
+        self._batch = min(_LARGEST_BATCH, _NUMBERS_OF_A_BATCH // max(probe.numbers(), 1))
+        self._batch = max(1, self._batch * probe.keeps_examples_apart())
+        examples = dict(probe.factors(self._loss_fn))
+        rows = self._public_rows(examples, public, generator)
+
+        update, weights = unshifted_update(observation), dict(model.named_parameters())
+        self._layers: dict[str, LayerUpdate] = {}
+        self.used: set[str] = set()
+        for name, example in examples.items():
+            names = [name] if example.bias is None else [name, example.bias]
+            own, start = (as_matrix(t, names, len(example.inputs)) for t in (update, weights))
+            is_dense = example.inputs.shape[2] == 1
+            damping = _DAMPING_OF_VECTORS if is_dense else _DAMPING_OF_POSITIONS
+            inputs = Moments(torch.cat(rows.pop(name), 1), damping)
+            self._layers[name] = LayerUpdate(own, inputs, start if has_decay(observation) else None)
+            self.used.update(names)
+
+    def scores(self, candidates: Shown) -> Tensor:
+        """For a non-member, about a standard normal number."""
+        scores = torch.zeros(len(candidates), dtype=torch.float64)
+        # What a layer can tell grows with the root of its size.
+        sizes = {name: layer.size for name, layer in self._layers.items()}
+        for cut, trace in self._traces(candidates):
+            for name, factors in trace.factors(self._loss_fn):
+                if sizes.get(name):
+                    weight = math.sqrt(sizes[name] / sum(sizes.values()))
+                    scores[cut] += weight * self._layers[name].scores(factors).cpu()
+        return scores
+
+    def _traces(self, examples: Shown) -> Iterator[tuple[slice, Trace]]:
+        start = 0
+        while start < len(examples):
+            cut = slice(start, min(start + self._batch, len(examples)))
+            trace = Trace(self._model, examples.batch(cut))
+            if self._batch > 1 and not trace.keeps_examples_apart():
+                self._batch = 1
+                continue
+            yield cut, trace
+            start = cut.stop
+
+    def _public_rows(
+        self, example: dict[str, Factors], public: Shown, generator: torch.Generator
+    ) -> dict[str, list[Tensor]]:
+        """A sample of each layer's inputs, from as many examples as its memory allows."""
+        numbers = min(_NUMBERS_OF_A_LAYER, _NUMBERS_OF_ALL_LAYERS // max(len(example), 1))
+        room = {
+            name: min(_MOST_ROWS, 1 + numbers // factors.inputs[:, 0, 0].numel())
+            for name, factors in example.items()
+        }
+        each = {name: math.ceil(count / len(public)) for name, count in room.items()}
+        rows: dict[str, list[Tensor]] = {name: [] for name in example}
+        for _, trace in self._traces(public):
+            for name, factors in trace.factors(self._loss_fn):
+                if room.get(name):
+                    count, positions = factors.inputs.shape[1:3]
+                    drawn = torch.rand(count, positions, generator=generator).argsort(1)
+                    sample = factors.inputs[:, torch.arange(count)[:, None], drawn[:, : each[name]]]
+                    rows[name].append(sample.flatten(1, 2)[:, : room[name]])
+                    room[name] -= rows[name][-1].shape[1]
+            if not any(room.values()):
+                break
+        return rows
+
+
+def has_decay(observation: Observation) -> bool:
+    return observation.training is not None and observation.training.optimizer.weight_decay > 0
+
+
+@torch.no_grad()
+def _fix_statistics(model: nn.Module, public: Shown) -> None:
+    """Public statistics stand for those of the client's batches, so that examples stay apart."""
+    norms = [
+        module
+        for module in model.modules()
+        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+    ]
+    like = next(model.parameters())
+    for norm in norms:
+        norm.track_running_stats, norm.momentum, norm.training = True, None, True
+        norm.running_mean, norm.running_var = like.new_zeros(2, norm.num_features)
+        norm.num_batches_tracked = torch.tensor(0, device=like.device)
+    batches = max(1, len(public) // _BATCH_FOR_STATISTICS) if norms else 0
+    for at in range(min(batches, _BATCHES_FOR_STATISTICS)):
+        model(public.batch(slice(at * _BATCH_FOR_STATISTICS, (at + 1) * _BATCH_FOR_STATISTICS))[0])
+    for norm in norms:
+        norm.eval()
