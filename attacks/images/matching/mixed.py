@@ -3,15 +3,12 @@
 A blend is `weight * own + (1 - weight) * partner`, and each example is the partner of one.
 """
 
-from dataclasses import replace
 from functools import cached_property
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
-
-from harness.observation import Observation
 
 from .problem import Problem
 
@@ -22,15 +19,8 @@ _RIDGE = 1e-3
 _MOST_OUT_OF_RANGE = 0.005
 
 
-def without_mixing(seen: Observation) -> Observation:
-    """As if the client had held the blends, since the attacker's own draws would make others."""
-    kept = [d for d in seen.channel.defences if not d.distortion().mixed or d.overrides("apply")]
-    channel = seen.channel.model_copy(update={"defences": tuple(kept)})
-    return replace(seen, channel=channel)
-
-
 class MixedProblem(Problem):
-    """Of an observation `without_mixing`. A guess holds the blends."""
+    """Of an `informed` observation. A guess holds the blends."""
 
     has_soft_labels = True
 

@@ -12,12 +12,12 @@ from harness.observation import Observation
 
 from ...attack import ATTACKS
 from ...distortion import distortion_of
-from ...observed_masks import with_observed_masks
+from ...informed import informed
 from .cut import CutProblem, find_cut
 from .descent import Descent
 from .guess import Targets
 from .lbfgs import HISTORY_COPIES
-from .mixed import MixedProblem, without_mixing
+from .mixed import MixedProblem
 from .problem import Problem
 from .search import Matching, Pace, State
 from .simulation import Route, Simulation
@@ -56,8 +56,7 @@ class GradientMatching(Matching):
         """As an attacker poses it who knows what the defences declare."""
         if not self.channel_aware:
             return Problem(observation)
-        declared, observation = distortion_of(observation), with_observed_masks(observation)
-        observation = without_mixing(observation) if declared.mixed else observation
+        declared, observation = distortion_of(observation), informed(observation)
         if declared.sampled and (cut := find_cut(observation)):
             return CutProblem(observation, cut)
         is_mixed = declared.mixed and observation.inputs.known_count != 1

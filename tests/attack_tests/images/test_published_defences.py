@@ -10,7 +10,7 @@ import attacks
 from attacks.images.matching.cut import find_cut
 from attacks.images.matching.mixed import unblended
 from attacks.images.scoring import psnr
-from attacks.observed_masks import with_observed_masks
+from attacks.informed import informed
 from attacks.replay import Replay
 from harness import Channel, ImageExamples, ImageInput, LocalTraining, Observation
 from harness.core.randomness import torch_stream
@@ -102,14 +102,14 @@ def test_soft_labels_that_lead_to_impossible_images_change_nothing():
 
 def test_soteria_is_replayed_with_the_mask_that_the_message_shows():
     examples, seen = victim(["soteria"], [2, 4])
-    torch.testing.assert_close(Replay(with_observed_masks(seen))(examples), seen.update)
+    torch.testing.assert_close(Replay(informed(seen))(examples), seen.update)
     assert not Replay(seen)(examples)["6.weight"].allclose(seen.update["6.weight"], atol=1e-6)
     assert attack(examples, seen)[0] > 22
 
 
 def test_a_mask_that_noise_hides_is_not_read():
     _, seen = victim(["soteria", "noise"], [2])
-    assert with_observed_masks(seen) is seen
+    assert informed(seen) is seen
 
 
 def test_pruning_is_matched_under_its_mask():

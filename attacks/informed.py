@@ -1,8 +1,4 @@
-"""Read what a defence left out of the gradients off the message, in place of running it.
-
-On a guess, such a defence would choose other entries than it did on the client's examples.
-Balunović et al., "Bayesian Framework for Gradient Leakage", 2022, drop the whole tensor instead.
-"""
+"""Leave out of a replay those defences whose choices an attacker cannot repeat."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -32,14 +28,20 @@ class _ObservedMask(Defence):
         return _MASKED
 
 
-def with_observed_masks(seen: Observation) -> Observation:
-    defences = tuple(_observed(seen, defence) or defence for defence in seen.channel.defences)
-    if all(a is b for a, b in zip(defences, seen.channel.defences, strict=True)):
+def informed(seen: Observation) -> Observation:
+    """As if the client had held its blends themselves, and had used the masks that arrived.
+
+    The attacker's own draws would make other blends, and its guess would lose other entries.
+    """
+    kept = (d for d in seen.channel.defences if not d.distortion().mixed or d.overrides("apply"))
+    defences = tuple(_observed_mask(seen, defence) or defence for defence in kept)
+    if list(map(id, defences)) == list(map(id, seen.channel.defences)):
         return seen
     return replace(seen, channel=seen.channel.model_copy(update={"defences": defences}))
 
 
-def _observed(seen: Observation, defence: Defence) -> Defence | None:
+def _observed_mask(seen: Observation, defence: Defence) -> Defence | None:
+    """Balunović et al., "Bayesian Framework for Gradient Leakage", 2022, drop the whole tensor."""
     if defence.distortion() != _MASKED or defence.overrides("defend_batch", "apply"):
         return None
     with suppress(Exception):  # A plug-in may raise anything at what it was not written for.
