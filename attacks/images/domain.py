@@ -1,18 +1,24 @@
-"""What the closed form knows of images."""
+"""What an attack on one layer knows of images."""
 
-from torch import Tensor
+import math
+
+import torch
+from torch import Tensor, nn
 
 from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
+from ..attack import Budget
 from ..layers.domain import Domain, domain_of
+from .features import invert_features
 from .size import Footprint
 
 _LEVELS = 255
 _FEWEST_GREY_PIXELS = 16
 _MEAN_DISTANCE_TO_A_LEVEL = 0.08
 """Values that know nothing of the levels are a quarter of a level away on average."""
+_MOST_STRETCH, _STRETCHES, _SAMPLED_PIXELS = 0.2, 401, 256
 
 
 @domain_of.register(ImageInput)
@@ -36,5 +42,37 @@ class ImageDomain(Domain[ImageInput]):
         has_greys = grey.sum(1).min() >= _FEWEST_GREY_PIXELS
         return bool(has_greys and distance.max() < _MEAN_DISTANCE_TO_A_LEVEL)
 
+    def scales_onto_grid(self, values: Tensor, origin: Tensor) -> Tensor:
+        """1 where no factor makes the pixels gather at the levels of a byte."""
+        start = _LEVELS * origin.flatten()
+        offsets = _LEVELS * values.flatten(1) - start
+        return torch.tensor([_stretch(own, start) for own in offsets]).to(values)
+
+    def from_features(
+        self, model: nn.Module, layer: str, features: Tensor, budget: Budget, iterations: int
+    ) -> tuple[Tensor, bool]:
+        found = invert_features(model, layer, features, self.inputs, budget, iterations)
+        return found.pixels, found.interrupted
+
     def check_size(self, observation: Observation) -> None:
         Footprint(observation, self.inputs)
+
+
+def _stretch(offsets: Tensor, start: Tensor) -> float:
+    """The factor with which `start + factor * offsets` are nearest to whole numbers, or else 1."""
+    # Pixels of one value, as in a black background, would fall on a level together by chance.
+    order = offsets.argsort()
+    distinct = order[1:][offsets[order].round().diff() > 0]
+    distinct = distinct[:: math.ceil(len(distinct) / _SAMPLED_PIXELS) or 1]
+    if len(distinct) < 2 * _FEWEST_GREY_PIXELS:
+        return 1.0
+    factors = 1 + torch.linspace(-_MOST_STRETCH, _MOST_STRETCH, _STRETCHES).to(offsets)
+    levels = start[distinct] + factors[:, None] * offsets[distinct]
+    gathering = (2 * math.pi * levels).cos().mean(1)
+    # By chance, that mean varies by 1 / sqrt(2 * pixels).
+    if gathering.max() < 4 / math.sqrt(len(distinct)):
+        return 1.0
+    factor = factors[gathering.argmax()]
+    for _ in range(3):
+        factor = ((start + factor * offsets).round() - start) @ offsets / (offsets @ offsets)
+    return float(factor)

@@ -1,16 +1,18 @@
-"""What the closed form must know of a kind of data whose examples are tensors."""
+"""What an attack on one layer must know of a kind of data whose examples are tensors."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import singledispatch
 from typing import Generic, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from harness.core.errors import InputError
 from harness.modalities.examples import Examples
 from harness.modalities.inputs import Inputs
 from harness.observation import Observation
+
+from ..attack import Budget
 
 Described = TypeVar("Described", bound=Inputs)
 
@@ -43,6 +45,19 @@ class Domain(ABC, Generic[Described]):
     @abstractmethod
     def check_size(self, observation: Observation) -> None:
         """Raise `InputError` if an attack would not fit in memory."""
+
+    def scales_onto_grid(self, values: Tensor, origin: Tensor) -> Tensor:
+        """For each example, a factor near 1 that stretches it about `origin` onto that grid."""
+        return values.new_ones(len(values))
+
+    def from_features(
+        self, model: nn.Module, layer: str, features: Tensor, budget: Budget, iterations: int
+    ) -> tuple[Tensor, bool]:
+        """The examples for which `layer` takes these rows, and whether Ctrl-C cut that short."""
+        raise InputError(
+            f"The layer {layer!r} does not take the {self.inputs.noun} itself, and only images "
+            "are rebuilt from features."
+        )
 
     def model_inputs(self, values: Tensor) -> Tensor:
         return self.examples(values, values.new_zeros(len(values))).batch()[0]

@@ -1,4 +1,4 @@
-"""The default attack wherever the closed form may apply."""
+"""The default attack wherever one layer may give the examples away."""
 
 from dataclasses import replace
 from typing import Any
@@ -7,6 +7,8 @@ from harness.core.errors import InputError
 from harness.observation import Observation
 
 from ..attack import UNKNOWN_LABEL, Attack, Budget, Reconstruction
+from ..crafted.attack import CraftedBins
+from ..crafted.bins import find_bins
 from ..steps import replayable
 from .closed_form import ClosedForm, mismatch_of
 
@@ -16,13 +18,18 @@ _CLOSED_FORM_FRACTION = 0.5
 def strongest(
     observation: Observation, budget: Budget, seed: int, matching: Attack
 ) -> Reconstruction:
-    """The closed form where it is verified. Otherwise matching, unless it fits the update worse."""
+    """What one layer gives, where that is sure. Otherwise matching, unless it fits the update worse.
+
+    The layer is read as bins if a malicious server crafted it, and else by the closed form.
+    """
+    is_crafted = find_bins(observation) is not None
+    solver, key = (CraftedBins(), "crafted") if is_crafted else (ClosedForm(), "closed_form")
     own = Budget(budget.seconds and _CLOSED_FORM_FRACTION * budget.seconds, None, budget.clock)
     try:
-        solved = ClosedForm().run(observation, own, seed)
+        solved = solver.run(observation, budget if is_crafted else own, seed)
     except InputError as reason:
-        return _noting(_match(observation, budget, seed, matching), closed_form=str(reason))
-    if solved.details["verified"] or solved.details["interrupted"]:
+        return _noting(_match(observation, budget, seed, matching), **{key: str(reason)})
+    if solved.details["legible" if is_crafted else "verified"] or solved.details["interrupted"]:
         budget.report(1)
         return solved
     try:
@@ -36,7 +43,7 @@ def strongest(
         else matched.mismatch
     ):
         return _noting(solved, interrupted=matched.details.get("interrupted", False))
-    return _noting(matched, closed_form="It was not verified, and fitted the update worse.")
+    return _noting(matched, **{key: "It was not verified, and fitted the update worse."})
 
 
 def _has_labels(found: Reconstruction) -> bool:

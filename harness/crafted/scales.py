@@ -23,7 +23,7 @@ _SHIFT = 0.003
 would bury the update in the rounding of the weights."""
 _DRIFT = 0.01
 """How far a step moves the next layer's columns, as a part of their size."""
-_BALANCE = 0.5
+_BALANCE = 0.15
 _USUAL_BATCH = 64
 
 
@@ -55,10 +55,18 @@ class Scales:
             return math.inf
         return math.sqrt(_DRIFT * self._ratio(overlap) * math.sqrt(self._batch) / self._rate)
 
-    def of_layers(self, overlap: float, gain: float, reach: float) -> tuple[float, float]:
-        """`inner` and `outer`. At 1 and 1, the bins move the next layer by `reach` of its bias."""
-        product = _SWAY / reach
+    def of_layers(
+        self, units: int, overlap: float, gain: float, sway: float, sensitivity: float
+    ) -> tuple[float, float]:
+        """`inner` and `outer`.
+
+        `sway` is the next layer's column over its bias, at an `outer` of 1. `sensitivity` is how
+        far the projection moves when the layers before the bins step along its gradient.
+        """
+        product = _SWAY / (units * sway)
         if self.drifts:
+            if sensitivity:
+                product = min(product, _SHIFT / (self._rate * units * sensitivity))
             # Where the gain cannot be lowered, the two kinds of drift are traded off.
             ratio = max(self._ratio(overlap), _BALANCE * gain / math.sqrt(overlap))
             return math.sqrt(product / ratio), math.sqrt(product * ratio)

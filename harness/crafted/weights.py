@@ -73,16 +73,18 @@ def craft(
             _shorten_features(model, probe, first)
         features = torch.cat([_call(model, batch, first)[0].input for batch in batches])
         features = features.reshape(len(chosen), -1).double()
-        direction, thresholds = _bins(features, first)
+        rows, biases = _bins(features, first)
         overlap = float((features * features.roll(1, 0)).sum(1).add(1).square().mean().sqrt())
 
         room = _quieten(model, probe, second, scales.most_gain(overlap))
         column, gain = _column(model, probe, second)
-        # The bins may move the next layer by only a small part of its bias.
-        reach = len(thresholds) * float(column.abs().max()) / room
-        inner, outer = scales.of_layers(overlap, gain, reach)
-        first.layer.weight.copy_(inner * direction)
-        first.layer.bias.copy_(-inner * thresholds)
+        first.layer.weight.copy_(rows)
+        sway = float(column.abs().max()) / room
+        inner, outer = scales.of_layers(
+            len(rows), overlap, gain, sway, _sensitivity(model, probe, first)
+        )
+        first.layer.weight.mul_(inner)
+        first.layer.bias.copy_(inner * biases)
         second.layer.weight.copy_(outer * column[:, None])
         _check_errors(model, probe, first)
     return {name: weight.detach() for name, weight in trainable_parameters(model).items()}
@@ -146,7 +148,11 @@ def _quieten(model: nn.Module, probe: Tensor, second: LinearCall, most_gain: flo
 
 
 def _bins(features: Tensor, call: LinearCall) -> tuple[Tensor, Tensor]:
-    """A projection of unit variance, and rising thresholds between which it is equally likely."""
+    """Weights and biases that cut a projection of unit variance into equally likely bins.
+
+    Units below the median open downwards. That halves the examples that pass through a unit, and
+    with them the drift and the rounding.
+    """
     direction = torch.randn(features.shape[1]).to(features)
     heights = features @ direction
     if not heights.std() > 1e-6 * heights.abs().mean():
@@ -158,15 +164,16 @@ def _bins(features: Tensor, call: LinearCall) -> tuple[Tensor, Tensor]:
     # Raw quantiles are spaced unevenly by chance, and uneven bins collide more often. So a few are
     # joined by lines, on the scale on which a normal distribution's would be straight.
     units = call.layer.out_features
-    scores = torch.special.ndtri((torch.arange(units).double() / units).clamp(min=0.1 / units))
+    is_lower = torch.arange(units) < units // 2
+    scores = torch.special.ndtri((torch.arange(units).double() + is_lower) / units)
     edge = -float(torch.special.ndtri(torch.tensor(2 / len(heights))))
     knots = torch.linspace(-edge, edge, min(_MOST_KNOTS, math.isqrt(len(heights)) // 2)).double()
     excess = heights.quantile(torch.special.ndtr(knots)) - knots
     fitted = scores + torch.from_numpy(np.interp(scores, knots, excess))
     # A little of the normal distribution keeps them apart where many examples are equal.
     thresholds = fitted.lerp(heights.mean() + scores, 0.05)
-    thresholds[0] = min(thresholds[0], heights.min()) - 1
-    return direction, thresholds.to(direction)
+    signs = (1 - 2 * is_lower).to(direction)
+    return signs[:, None] * direction, -signs * thresholds.to(direction)
 
 
 @torch.enable_grad()
@@ -195,12 +202,24 @@ def _column(model: nn.Module, probe: Tensor, second: LinearCall) -> tuple[Tensor
 
 
 @torch.enable_grad()
+def _sensitivity(model: nn.Module, probe: Tensor, first: LinearCall) -> float:
+    """The squared length of the projection's gradient by the weights that make the features."""
+    own = set(first.layer.parameters())
+    others = [weight for weight in trainable_parameters(model).values() if weight not in own]
+    heights = _call(model, probe, first)[0].output[..., 0]
+    grads = torch.autograd.grad(heights.flatten()[0], others, allow_unused=True)
+    return sum(float(grad.to_dense().square().sum()) for grad in grads if grad is not None)
+
+
+@torch.enable_grad()
 def _check_errors(model: nn.Module, probe: Tensor, first: LinearCall) -> None:
     """All the units that an example opens must get the same error."""
     call, outputs = _call(model, probe, first)
     (errors,) = torch.autograd.grad(outputs, call.output, torch.randn_like(outputs))
-    errors, is_open = errors.flatten(1), call.output.flatten(1) > 0
-    spread = (errors - errors[:, :1])[is_open].abs().max()
+    errors, heights = errors.flatten(1), call.output.flatten(1)
+    spread = (
+        ((errors - errors.gather(1, heights.argmax(1, keepdim=True))) * (heights > 0)).abs().max()
+    )
     if not spread <= 1e-3 * errors.abs().max():
         raise InputError(
             f"{NEEDS} In this model, the output of {first.name!r} also goes elsewhere, as through "
