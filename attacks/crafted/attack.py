@@ -26,6 +26,7 @@ _SAME = 0.02
 _LEGIBLE = 0.3
 """Rows that know nothing of their bins lie about 0.7 deviations outside them."""
 _FEATURES_FRACTION = 0.8
+_REPLAYED = 1e-6
 
 
 @ATTACKS.register("crafted")
@@ -86,7 +87,8 @@ class CraftedBins(Attack):
             "occupied": len(chosen),
             "pure": pure,
             "legible": is_legible,
-            "labels_certain": labels is not None and reader.is_certain(found.errors),
+            "verified": pure == domain.count and mismatch < _REPLAYED,
+            "labels_certain": is_legible and labels is not None and reader.is_certain(found.errors),
             "from_features": first is None,
             "interrupted": interrupted,
             "ignored": [
@@ -113,7 +115,7 @@ def _first_layer(observation: Observation, domain: Domain, bins: Bins) -> FirstL
 
 
 def _on_grid(found: Contents, first: FirstLayer) -> Contents:
-    """An example's scale comes from one entry of the bias, whose rounding the data's grid undoes."""
+    """An example's scale rests on one entry of the bias. The data's grid undoes its rounding."""
     origin = first.values(torch.zeros_like(found.features[:1]))
     factors = first.domain.scales_onto_grid(first.values(found.features), origin)
     return Contents(found.features * factors[:, None], found.errors / factors, found.bins)

@@ -13,6 +13,7 @@ from harness.observation import Observation
 from ..distortion import distortion_of
 from ..images.gradients import mean_gradient, unshifted_update
 from ..images.head import parameter_names
+from ..steps import is_linear, step_count
 
 _FAINTEST = 0.02
 """Beside the typical example, a weaker difference is taken for drift or rounding."""
@@ -84,6 +85,8 @@ class Bins:
             )
         )
         self._is_masked = distortion_of(observation).masked
+        # Over several steps, an adaptive optimizer gives each entry a scale of its own.
+        self._is_warped = not is_linear(observation) and step_count(observation) > 1
         self._sums, differences, edges = [], [], []
         for sign in (1, -1):
             units = (weight == sign * weight[0]).all(1).nonzero()[:, 0]
@@ -120,7 +123,12 @@ class Bins:
             raise InputError(f"No example stands out in the update of the bins in {self.layer!r}.")
         bins = bins[differences[bins].norm(dim=1).argsort(descending=True)]
         errors = differences[bins, -1]
-        return Contents(differences[bins, :-1] / errors[:, None], errors, bins)
+        features = differences[bins, :-1] / errors[:, None]
+        if self._is_warped:
+            # Little but the signs is left. The projection's length tells a usual feature's size.
+            middle = features.abs().median(1, keepdim=True).values.clamp(min=1e-300)
+            features = (features / middle).tanh() * self._spread / self._projection.norm()
+        return Contents(features, errors, bins)
 
     def displacements(self, found: Contents) -> Tensor:
         """How far outside its bin each row projects, in deviations of the thresholds."""

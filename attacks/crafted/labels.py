@@ -60,11 +60,14 @@ class LabelReader:
 
     def is_certain(self, errors: Tensor) -> bool:
         """Whether the typical error lies much nearer to one label's than to any other."""
-        if self._options is None or len(self._options) == 1:
-            return self._is_to_scale or self._options is not None
+        if self._options is None:
+            return self._is_to_scale
+        if len(self._options) == 1:
+            return True
         nearest, second = self._table(errors, self._gain).topk(2, largest=False).values.T
         # A fitted factor makes any few errors fit.
-        is_telling = self._is_to_scale or len(errors) >= _FEWEST_TO_FIT
+        is_telling = self._gain == 1 or len(errors) >= _FEWEST_TO_FIT
+        is_telling &= _weighs_alike(self._observation)
         return is_telling and bool((nearest / second).median() < _CLEAR)
 
     def labels(self, errors: Tensor) -> Tensor | None:
@@ -122,3 +125,16 @@ class LabelReader:
         outputs = self._outputs.detach()[:1].expand(len(errors), *self._outputs.shape[1:])
         found = targets_for(self._observation.loss_fn, outputs, at_outputs.to(outputs), 0.0)
         return None if found is None else found.detach().cpu()
+
+
+def _weighs_alike(observation: Observation) -> bool:
+    """Momentum gives early examples more weight, and a short last batch gives it to its own."""
+    training = observation.training
+    if training is None:
+        return True
+    counts = observation.clients or (observation.inputs.known_count or 1,)
+    schedules = [training.schedule(count) for count in set(counts)]
+    if all(len(schedule) == 1 for schedule in schedules):
+        return True
+    sizes = {batch.stop - batch.start for schedule in schedules for batch in schedule}
+    return len(sizes) == 1 and not training.optimizer.sgd_momentum

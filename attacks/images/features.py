@@ -1,15 +1,12 @@
 """Turn what a layer took back into the images that it came from."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.utils import _pair
-from torch.overrides import TorchFunctionMode
 
 from harness.core.errors import InputError
 from harness.modalities.images.inputs import ImageInput
@@ -19,6 +16,7 @@ from ..attack import Budget
 from ..replay import without_randomness
 from .matching.adam import AdamDirections
 from .matching.priors import balancing_weight, roughness_gradient
+from .soft_pooling import SoftPooling
 
 ITERATIONS = 200
 _TOGETHER = 16
@@ -90,7 +88,7 @@ def _descend(
     for progress in pace:
         guess = pixels.detach().requires_grad_()
         temperature = _between(*_TEMPERATURE, progress) if progress < _SOFT_UNTIL else None
-        with _SoftPooling(temperature):
+        with SoftPooling(temperature):
             found = front(guess)
         if found.shape != features.shape:
             raise InputError(
@@ -141,81 +139,3 @@ class _Front:
     @staticmethod
     def _stop(module: nn.Module, args: Any, kwargs: Any) -> None:
         raise _Reached((*args, *kwargs.values())[0])
-
-
-class _SoftPooling(TorchFunctionMode):
-    """Max pooling sends its gradient to all of a window, by a softmax. None leaves it as it is.
-
-    Otherwise an entry that ought to be its window's largest, and is not yet, is never raised.
-    """
-
-    def __init__(self, temperature: float | None) -> None:
-        super().__init__()
-        self._temperature = temperature
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in (functional.max_pool2d, torch.max_pool2d) and self._temperature:
-            return _soft_max_pool(self._temperature, *args, **(kwargs or {}))
-        return func(*args, **(kwargs or {}))
-
-
-def _soft_max_pool(
-    temperature: float,
-    input: Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> Tensor:
-    window = [_pair(n) for n in (kernel_size, stride or kernel_size, padding, dilation)]
-    return _MaxPool.apply(input, window, ceil_mode, temperature)
-
-
-class _MaxPool(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, taken: Tensor, window: Any, ceil_mode: bool, temperature: float
-    ) -> Tensor:
-        largest = functional.max_pool2d(taken, *window, ceil_mode=ceil_mode)
-        ctx.save_for_backward(taken, largest)
-        ctx.window, ctx.temperature = window, temperature
-        return largest.clone()  # An in-place activation may follow.
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        taken, largest = ctx.saved_tensors
-        spread = largest.square().mean((-3, -2, -1), keepdim=True).sqrt()
-        sharpness = 1 / (ctx.temperature * spread).clamp(min=1e-30)
-        axes = zip(taken.shape[-2:], largest.shape[-2:], *ctx.window, strict=True)
-        rows, columns = (list(_taps(*axis)) for axis in axes)
-        taps = [((..., i, j), (..., y, x)) for i, y in rows for j, x in columns]
-        shares, total = [], torch.zeros_like(largest)
-        for source, target in taps:
-            gap = (taken[source] - largest[target]).mul_(sharpness)
-            shares.append(gap.clamp_(min=-30).exp_())
-            total[target] += shares[-1]
-        back, grad = torch.zeros_like(taken), total.reciprocal_().mul_(grad)
-        for (source, target), share in zip(taps, shares, strict=True):
-            back[source].addcmul_(share, grad[target])
-        return back, None, None, None
-
-
-def _taps(
-    size: int, pooled: int, kernel: int, stride: int, padding: int, dilation: int
-) -> Iterator[tuple[slice, slice]]:
-    """For each place in a window along one axis: the entries there, and the windows that have one."""
-    for offset in range(-padding, kernel * dilation - padding, dilation):
-        first, end = max(0, -(offset // stride)), min(pooled, (size - 1 - offset) // stride + 1)
-        if first < end:
-            yield (
-                slice(offset + first * stride, offset + (end - 1) * stride + 1, stride),
-                slice(first, end),
-            )

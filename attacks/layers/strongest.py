@@ -18,7 +18,7 @@ _CLOSED_FORM_FRACTION = 0.5
 def strongest(
     observation: Observation, budget: Budget, seed: int, matching: Attack
 ) -> Reconstruction:
-    """What one layer gives, where that is sure. Otherwise matching, unless it fits the update worse.
+    """What one layer gives, if that is sure. Otherwise matching, unless it fits worse.
 
     The layer is read as bins if a malicious server crafted it, and else by the closed form.
     """

@@ -24,6 +24,7 @@ would bury the update in the rounding of the weights."""
 _DRIFT = 0.01
 """How far a step moves the next layer's columns, as a part of their size."""
 _BALANCE = 0.15
+_OVER_ADAM = 1e5
 _USUAL_BATCH = 64
 
 
@@ -51,7 +52,7 @@ class Scales:
 
     def most_gain(self, overlap: float) -> float:
         """The gain up to which neither layer need drift."""
-        if not self.drifts:
+        if not self.drifts or self._epsilon is not None:
             return math.inf
         return math.sqrt(_DRIFT * self._ratio(overlap) * math.sqrt(self._batch) / self._rate)
 
@@ -64,6 +65,9 @@ class Scales:
         far the projection moves when the layers before the bins step along its gradient.
         """
         product = _SWAY / (units * sway)
+        if self.drifts and self._epsilon is not None:
+            # Adam's steps have the size of its rate, so only large weights stay where they are.
+            return _OVER_ADAM * self._rate, 1e3 * self._rate
         if self.drifts:
             if sensitivity:
                 product = min(product, _SHIFT / (self._rate * units * sensitivity))

@@ -213,14 +213,12 @@ def _sensitivity(model: nn.Module, probe: Tensor, first: LinearCall) -> float:
 
 @torch.enable_grad()
 def _check_errors(model: nn.Module, probe: Tensor, first: LinearCall) -> None:
-    """All the units that an example opens must get the same error."""
+    """The units that an example opens must all get one error, and so must the others."""
     call, outputs = _call(model, probe, first)
     (errors,) = torch.autograd.grad(outputs, call.output, torch.randn_like(outputs))
     errors, heights = errors.flatten(1), call.output.flatten(1)
-    spread = (
-        ((errors - errors.gather(1, heights.argmax(1, keepdim=True))) * (heights > 0)).abs().max()
-    )
-    if not spread <= 1e-3 * errors.abs().max():
+    alike = torch.where(heights > 0, heights.argmax(1)[:, None], heights.argmin(1)[:, None])
+    if not (errors - errors.gather(1, alike)).abs().max() <= 1e-4 * errors.abs().max():
         raise InputError(
             f"{NEEDS} In this model, the output of {first.name!r} also goes elsewhere, as through "
             "a skip connection."
