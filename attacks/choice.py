@@ -11,6 +11,8 @@ from harness.observation import Observation
 
 from .attack import ATTACKS, Budget, Reconstruction
 from .modality import modality_name, modality_named
+from .replay import undeclared
+from .stand_in.derivation import Derivation, derivation
 
 
 def invert(
@@ -22,6 +24,10 @@ def invert(
     progress: Callable[[float], None] | None = None,
 ) -> Reconstruction:
     """Rebuild the private data behind `observation`.
+
+    The defences' own code is run first, to undo what is public in them and to imitate the rest.
+    `details["adapted"]` says what came of that. An attack whose `channel_aware` is False gets the
+    message as it arrived.
 
     Args:
         observation: All that the attack gets.
@@ -40,8 +46,16 @@ def invert(
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"seconds must be above 0 and finite, not {seconds}.")
     modality = modality_named(modality_name(observation.inputs))
-    run = modality.attack if method is None else ATTACKS.resolve(method).run
+    attack = None if method is None else ATTACKS.resolve(method)
+    run, budget = modality.attack if attack is None else attack.run, Budget(seconds, progress)
+    derived = derivation(observation) if getattr(attack, "channel_aware", True) else Derivation()
     device = next(observation.model.parameters()).device
     with borrowed_torch_generator(derive_seed(seed, "attack"), device):
-        found = run(observation, Budget(seconds, progress), seed)
-    return replace(found, description=observation.inputs)
+        found = run(derived.message or observation, budget, seed)
+    details = dict(found.details)
+    if derived.message is not None:
+        details["adapted"] = derived.notes
+        if "approximations" in details and (guessed := undeclared(observation)):
+            reasons = list(dict.fromkeys([*details["approximations"], *guessed]))
+            details |= {"approximate": True, "approximations": reasons}
+    return replace(found, description=observation.inputs, details=details)

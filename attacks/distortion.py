@@ -7,9 +7,13 @@ import torch
 from harness.algorithms.algorithm import ALGORITHMS, ClientAlgorithm
 from harness.channel.compressor import COMPRESSORS, Compressor
 from harness.channel.defences import DEFENCES, TRAINING_STAGES, Defence
+from harness.channel.messages import joined
 from harness.observation import Observation
 from harness.privacy.distortion import Distortion, Stage
 from harness.training.rules import RULES, Rule
+from meta import Params
+
+from .derived import Derived
 
 
 def stages(observation: Observation) -> list[Stage]:
@@ -34,6 +38,8 @@ def alters_training(stage: Stage) -> bool:
 
 def described(stage: Stage) -> str:
     """Such as "the defence 'clip'"."""
+    if isinstance(stage, Derived):
+        return stage.source
     if isinstance(stage, Defence):
         return f"the defence {DEFENCES.name_of(stage)!r}"
     if isinstance(stage, Compressor):
@@ -47,17 +53,29 @@ def described(stage: Stage) -> str:
 def compression_error(observation: Observation) -> dict[str, float]:
     """The root mean square by which compression moves each tensor's entries, found by trial."""
     compressor = observation.channel.compressor
-    # A similar update suffers a similar loss. The received one itself would pass unchanged.
     generator = torch.Generator().manual_seed(0)
-    similar = {
-        name: t + 0.1 * rms(t) * torch.randn(t.shape, generator=generator).to(t)
-        for name, t in observation.update.items()
-    }
+    similar = _similar(observation.update, generator)
     passed = compressor.decompress(compressor.compress(similar, generator))
     errors = {name: passed[name].to(t) - t for name, t in similar.items()}
     if observation.channel.distortion().masked and compressor.distortion().masked:
         errors = {name: error[passed[name] != 0] for name, error in errors.items()}
     return {name: rms(error) if error.numel() else 0.0 for name, error in errors.items()}
+
+
+def channel_error(observation: Observation) -> dict[str, float]:
+    """The same for the whole channel, which a decoding defence makes more than its stages' sum."""
+    channel, generator = observation.channel, torch.Generator().manual_seed(0)
+    similar = _similar(joined(observation.update, observation.extras), generator)
+    passed = channel.receive(channel.send(similar, origin="", seed=0)[0], origin="", like=similar)
+    return {name: rms(passed[name].to(t) - similar[name]) for name, t in observation.update.items()}
+
+
+def _similar(update: Params, generator: torch.Generator) -> Params:
+    """A similar update suffers a similar loss. The received one itself would pass unchanged."""
+    return {
+        name: t + 0.1 * rms(t) * torch.randn(t.shape, generator=generator).to(t)
+        for name, t in update.items()
+    }
 
 
 def rms(tensor: torch.Tensor) -> float:

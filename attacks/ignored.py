@@ -10,8 +10,9 @@ import torch
 from harness.observation import Observation
 from harness.privacy.distortion import Stage
 
+from .derived import sees_update
 from .distortion import alters_training, described, stages
-from .stand_in import imitates, sees_update
+from .stand_in import derivation
 from .steps import step_count
 
 _MOST_NAMED = 4
@@ -53,7 +54,7 @@ def unmodelled_channel(
         if alters_training(stage) and not is_replayed:
             return False
         if sees_update(stage):
-            return is_imitated and imitates(observation, stage)
+            return is_imitated and described(stage) not in derivation(observation).obstacles
         return is_replayed or not stage.distortion().unknown
 
     return _unmodelled(observation, is_modelled)

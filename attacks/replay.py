@@ -26,7 +26,7 @@ from meta.forward.special_modules import require_supported
 from meta.params import LossFunction
 
 from .distortion import described, stages
-from .stand_in import channel_stand_in
+from .stand_in import channel_stand_in, undone
 
 
 class Replay:
@@ -45,7 +45,7 @@ class Replay:
         model: nn.Module | None = None,
         loss_fn: LossFunction | None = None,
     ) -> None:
-        self._observation = observation
+        self._observation = undone(observation)
         self._model = observation.model if model is None else model
         self._loss_fn = observation.loss_fn if loss_fn is None else loss_fn
         self._weights = {n: w.detach() for n, w in trainable_parameters(self._model).items()}
@@ -79,14 +79,15 @@ class Replay:
 
     def _split(self, examples: Examples) -> list[Examples]:
         counts = self._observation.clients
-        if counts is None:
+        # A guess at a graph may have any number of nodes, and is then taken for one client's.
+        if counts is None or sum(counts) != len(examples):
             return [examples]
         ends = zip(counts, accumulate(counts), strict=True)
         return [examples.subset(slice(end - count, end)) for count, end in ends]
 
     def _mean(self, updates: list[Params]) -> Params:
         counts = self._observation.clients
-        if counts is None:
+        if counts is None or len(updates) == 1:
             return updates[0]
         total = {name: counts[0] / sum(counts) * tensor for name, tensor in updates[0].items()}
         for count, update in zip(counts[1:], updates[1:], strict=True):
@@ -124,7 +125,11 @@ def check_ties(model: nn.Module, probe: Any) -> None:
 
 def approximations(observation: Observation) -> list[str]:
     """Sentences on why even the true data may not replay to the observed update."""
-    return known_differences(observation) + [
+    return known_differences(observation) + undeclared(observation)
+
+
+def undeclared(observation: Observation) -> list[str]:
+    return [
         f"What {described(stage)} does to the message is not declared."
         for stage in stages(observation)
         if stage.distortion().unknown

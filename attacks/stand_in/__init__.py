@@ -1,14 +1,6 @@
-"""What an attacker who knows the channel's code makes of it."""
+"""What an attacker who knows the defences' code makes of them."""
 
-from .imitation import channel_stand_in, has_stand_in, imitates, norm, sees_update
-from .undoing import undone, unmodelled
+from .derivation import derivation, undone, unmodelled
+from .imitation import channel_stand_in, norm
 
-__all__ = [
-    "channel_stand_in",
-    "has_stand_in",
-    "imitates",
-    "norm",
-    "sees_update",
-    "undone",
-    "unmodelled",
-]
+__all__ = ["channel_stand_in", "derivation", "norm", "undone", "unmodelled"]

@@ -104,11 +104,11 @@ def test_an_undeclared_identity_leaks_all_and_is_named():
     found = match(seen, 200)
     assert score(found, images) > 60
     assert found.details["head_solved"]
-    assert found.details["ignored"] == ["It did not model the defence 'Identity'."]
+    assert found.details["ignored"] == []
     assert "'Identity'" in found.details["approximations"][0]
     found = attacks.invert(observe(gcn(), *graph, channel=channel))
     assert_exact(found, graph)
-    assert found.details["ignored"] == ["It did not model the defence 'Identity'."]
+    assert found.details["ignored"] == []
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_an_undeclared_distortion_gets_no_exact_short_cut(channel):
     details = match(seen, 2).details
     assert details["approximate"]
     assert not details["head_solved"]
-    assert len(details["ignored"]) == 1
+    assert len(details["adapted"]) == 1
 
 
 def test_a_random_mask_after_top_k_no_longer_keeps_the_largest():

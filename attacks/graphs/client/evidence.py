@@ -15,8 +15,8 @@ from harness.training.local import proximal
 from harness.training.optimizers import build_twin
 from meta import Params
 
-from ...distortion import alters_training, compression_error, rms
-from ...stand_in import has_stand_in
+from ...derived import has_stand_in
+from ...distortion import alters_training, channel_error, compression_error, rms
 
 _LINEAR = ("sgd", "simple")
 _MOST_STEPS = 10
@@ -165,7 +165,10 @@ def _undo_sparsifier(observation: Observation, update: Params) -> tuple[Params, 
 
 def _channel_noise(observation: Observation) -> dict[str, float]:
     channel = observation.channel
-    added = channel.distortion().noise
+    added, whole = channel.distortion().noise, channel.distortion()
+    decodes = any(defence.overrides("decode_update") for defence in channel.defences)
+    if decodes and (added or whole.rounded or whole.projected):
+        return channel_error(observation)
     if observation.training is not None:  # Noise within the steps is estimated from the update.
         added = math.hypot(
             *(d.distortion().noise for d in channel.defences if not alters_training(d))

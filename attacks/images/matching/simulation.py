@@ -11,7 +11,7 @@ from harness.modalities.images.examples import ImageExamples
 from meta import Params
 
 from ...replay import BareReplay, Replay
-from ...stand_in import norm
+from ...stand_in import norm, undone
 from ..errors import linear_loss
 from .guess import Guess, Targets
 from .problem import Problem
@@ -52,9 +52,8 @@ class Simulation:
         self.route, self.targets, self._inputs = route, targets, problem.inputs
         # Later steps, a joint norm and a defence's own code may each depend on every tensor.
         hooks = "stand_in", "decode_update", *TRAINING_STAGES
-        is_joint = problem.distortion.scaled or any(
-            d.overrides(*hooks) for d in seen.channel.defences
-        )
+        is_joint = problem.distortion.scaled or undone(seen) is not seen
+        is_joint |= any(defence.overrides(*hooks) for defence in seen.channel.defences)
         model = problem.working_model(lean and seen.training is None and not is_joint)
         self.layout = torch.contiguous_format
         # A plug-in's code may `view` tensors, which needs the client's own layout.

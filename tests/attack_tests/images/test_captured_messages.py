@@ -159,7 +159,7 @@ def test_a_defence_that_reads_labels_or_has_no_derivative_hides_no_image(capture
     seen, images, _ = captured(defences=[defence()])
     found = attack(seen)
     assert gain(found, images) > 10
-    if defence is not SmoothLabels:
+    if defence is NextLabel:
         assert found.details["ignored"] == [
             f"It did not model the defence {defence.__name__.lower()!r}."
         ]

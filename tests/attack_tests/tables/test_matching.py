@@ -109,7 +109,7 @@ def test_a_defence_of_the_batch_is_replayed_or_named(defence):
     seen = Observation.from_gradient(model, gradient, inputs, channel=Channel(defences=[defence]))
     found = attacks.invert(seen, method=QUICK | {"restarts": 3})
     assert attacks.score_table(found, rows, labels, pool=mixed(200)[0])["cell_accuracy"] > 0.85
-    assert bool(found.details["ignored"]) != isinstance(defence, Halved)
+    assert bool(found.details["ignored"]) == isinstance(defence, Smoothed)
 
 
 class Huber(TASKS["regression"]):
