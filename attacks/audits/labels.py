@@ -1,7 +1,5 @@
 """Can the server tell which classes the client holds?"""
 
-from functools import reduce
-
 import numpy as np
 from scipy.stats import dirichlet_multinomial
 from torch import Tensor
@@ -12,6 +10,9 @@ from .audit import AUDITS, Audit, Case, Finding, Series
 _DRAWS = 9999
 _CONCENTRATIONS = np.geomspace(1e6, 1e-2, 33)
 """Of a Dirichlet around the public shares: from clients that are all alike to one class each."""
+_NEVER = 1e-9
+
+Counts = dict[str, list[float]]
 
 
 @AUDITS.register("labels")
@@ -41,37 +42,55 @@ class Labels(Audit):
             # A small public set may lack a class that the client holds.
             shares = np.where(known > 0, known, shares * (held > 0))
 
-        named, counts = np.unique(found.numpy(), return_counts=True)
-        hits = np.minimum(held[named], counts).sum()
-        draws = _clients_like(held, shares, named)
-        lucky = np.minimum(draws, counts).sum(1)
-        figure, chance = float(hits / len(true)), float(lucky.mean() / len(true))
-        # The truth counts as one more draw, so that no result is impossible by luck.
-        outcomes = np.append(lucky, hits)
-        chances = np.bincount(outcomes.max() - outcomes) / len(outcomes)
-        details = {"misses": int(outcomes.max() - hits), "chances_of_misses": chances.tolist()}
+        guessed = np.bincount(found.numpy(), minlength=classes)
+        # The classes that neither side has are drawn as one.
+        is_used, shares = held + guessed > 0, shares / shares.sum()
+        details = {
+            "held": [*held[is_used].tolist(), 0],
+            "guessed": [*guessed[is_used].tolist(), 0],
+            "shares": [*shares[is_used].tolist(), float(shares[~is_used].sum())],
+        }
+        lucky = _lucky_hits(details, _concentration([details]), np.random.default_rng(0))
+        figure, chance = _hits(details) / len(true), float(lucky.mean() / len(true))
         return Finding(figure, chance, figure > (1 + chance) / 2, details=details)
 
     def leaks(self, series: Series) -> bool:
-        """Whether luck would seldom miss so few labels, over all the messages together."""
-        details = [finding.details for finding in series.findings]
-        chances = reduce(np.convolve, (np.array(own["chances_of_misses"]) for own in details))
-        return bool(chances[: sum(own["misses"] for own in details) + 1].sum() < series.luck)
+        """Whether luck would seldom find so many labels, over all the messages together.
+
+        Against independent labels, a blind guess of one class would look impossible whenever it
+        named the class of a client that holds just one. So skewed clients are tried too.
+        """
+        messages = [finding.details for finding in series.findings if "held" in finding.details]
+        hits, rng = sum(map(_hits, messages)), np.random.default_rng(0)
+
+        def chance(concentration: float) -> float:
+            lucky = sum(_lucky_hits(message, concentration, rng) for message in messages)
+            return (1 + int(np.sum(lucky >= hits))) / (1 + _DRAWS)
+
+        if not messages or chance(_CONCENTRATIONS[0]) >= series.luck:
+            return False
+        return chance(_concentration(messages)) < series.luck
 
 
-def _clients_like(held: np.ndarray, shares: np.ndarray, named: np.ndarray) -> np.ndarray:
-    """Counts of the classes `named`, in made-up clients with the size and the skew of `held`.
+def _hits(message: Counts) -> int:
+    return int(np.minimum(message["held"], message["guessed"]).sum())
 
-    Against independent labels, a blind guess of one class would look impossible whenever it named
-    the class of a client that holds just one.
-    """
-    shares, size = shares / shares.sum() + 1e-9, held.sum()
-    fits = [dirichlet_multinomial.logpmf(held, c * shares, size) for c in _CONCENTRATIONS]
-    # The classes that the guess does not name are drawn as one.
-    odds = np.append(shares[named], max(1 - shares[named].sum(), 1e-9))
-    rng = np.random.default_rng(0)
-    mixes = rng.dirichlet(_CONCENTRATIONS[np.argmax(fits)] * odds, _DRAWS)
-    return rng.multinomial(size, mixes * (1 - 1e-12))[:, :-1]
+
+def _concentration(messages: list[Counts]) -> float:
+    """The likeliest for these clients' labels."""
+
+    def likelihoods(message: Counts) -> np.ndarray:
+        alphas = _CONCENTRATIONS[:, None] * (np.array(message["shares"]) + _NEVER)
+        return dirichlet_multinomial.logpmf(message["held"], alphas, sum(message["held"]))
+
+    return float(_CONCENTRATIONS[np.argmax(sum(map(likelihoods, messages)))])
+
+
+def _lucky_hits(message: Counts, concentration: float, rng: np.random.Generator) -> np.ndarray:
+    """What the same guess finds in each of many made-up clients."""
+    mixes = rng.dirichlet(concentration * (np.array(message["shares"]) + _NEVER), _DRAWS)
+    clients = rng.multinomial(sum(message["held"]), mixes * (1 - 1e-12))
+    return np.minimum(clients, message["guessed"]).sum(1)
 
 
 def _classes(labels: Tensor) -> Tensor:

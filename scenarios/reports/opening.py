@@ -66,11 +66,14 @@ def _guarantees(run: RunFolder) -> Iterator[str]:
     else:
         allowed = _allowed(last["epsilon"], last["delta"], last["privacy_unit"])
         yield f"Against the server, {allowed}"
-    if "central_epsilon" in last:
+    check = stored_check(run) or {}
+    if check.get("consistent") is False:
+        yield "The central epsilon that the run states does not hold."
+    elif "central_epsilon" in last:
         allowed = _allowed(last["central_epsilon"], last["delta"], "client")
         yield f"Against those who see only the global models, {allowed}"
-        if check := stored_check(run):
-            yield check.get("not_applicable") or check["summary"]
+    if check:
+        yield from (check.get("not_applicable") or check["summary"], *check.get("caveats", ()))
 
 
 def _allowed(epsilon: float, delta: float, unit: str) -> str:
