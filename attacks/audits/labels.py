@@ -89,7 +89,7 @@ def _concentration(messages: list[Counts]) -> float:
 def _lucky_hits(message: Counts, concentration: float, rng: np.random.Generator) -> np.ndarray:
     """What the same guess finds in each of many made-up clients."""
     mixes = rng.dirichlet(concentration * (np.array(message["shares"]) + _NEVER), _DRAWS)
-    clients = rng.multinomial(sum(message["held"]), mixes * (1 - 1e-12))
+    clients = rng.multinomial(int(sum(message["held"])), mixes * (1 - 1e-12))
     return np.minimum(clients, message["guessed"]).sum(1)
 
 

@@ -46,8 +46,8 @@ def score(
         case = Case(truth, len(names), modality, result["labels_granted"], None, found, scores)
         findings = _findings(case, guesses, result)
         result = result | {"scores": scores, "classes": len(names), "audits": findings}
-        is_open = found is not None and not findings.get(CONTENT, {}).get("broken")
-        if is_open and "truth_advantage" not in result.get("explanation", {}):
+        is_open = not findings.get(CONTENT, {}).get("broken")
+        if found is not None and is_open and "truth_advantage" not in result.get("explanation", {}):
             result["explanation"] = _explanation(observation, modality, truth, found)
     if found is not None:
         compared = Comparison(found, truth, result["scores"], names)

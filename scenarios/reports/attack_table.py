@@ -52,8 +52,10 @@ def audit_table(results: list[Row]) -> Table:
         rows.append([own.audit, text, *cells, verdict if own.attempts else "does not apply"])
     header = ["Audit", "Messages", "Measure", "Mean (baseline)", "Broken", "Verdict"]
     about = grouped(notes)
-    said = [f"On the {'; '.join(subjects)}: {sentence}" for sentence, subjects in about.items()]
-    return Table("Audits", header, rows, [*said, _MEANING])
+    explained = [
+        f"On the {'; '.join(subjects)}: {sentence}" for sentence, subjects in about.items()
+    ]
+    return Table("Audits", header, rows, [*explained, _MEANING])
 
 
 def figures_of(tally: Tally) -> tuple[str, str, str]:
