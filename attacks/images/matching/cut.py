@@ -67,6 +67,8 @@ def find_cut(observation: Observation) -> Cut | None:
 class CutProblem(Problem):
     """The model ends at the cut, and a guess holds the errors there."""
 
+    error_step_factor = 2.5
+    """They start at random, and so have further to go."""
     why_unmatched = "they come after the model's private noise"
 
     def __init__(self, observation: Observation, cut: Cut) -> None:

@@ -137,7 +137,9 @@ class Descent:
         errors = self.guess.targets
         sizes = errors.norm(dim=1, keepdim=True)
         step = _FINE_ERROR_STEP if self.problem.has_constant_predictions else _ERROR_STEP
-        rate = step * decay * min(1.0, (10 / errors.shape[1]) ** 0.5)
+        rate = (
+            self.problem.error_step_factor * step * decay * min(1.0, (10 / errors.shape[1]) ** 0.5)
+        )
         errors.addcmul_(direction, sizes + 0.01 * sizes.mean(), value=rate)
 
     def _adapt_metric(self, residuals: Sequence[Tensor]) -> None:

@@ -46,6 +46,7 @@ class Problem:
     """
 
     has_soft_labels = False
+    error_step_factor = 1.0
     why_unmatched = "they cost much and tell little"
     """Of the tensors that its working model leaves out."""
 
