@@ -67,14 +67,14 @@ def find_cut(observation: Observation) -> Cut | None:
 class CutProblem(Problem):
     """The model ends at the cut, and a guess holds the errors there."""
 
-    error_step_factor = 2.5
-    """They start at random, and so have further to go."""
     why_unmatched = "they come after the model's private noise"
 
     def __init__(self, observation: Observation, cut: Cut) -> None:
         self._cut = cut
-        self._whole = _Noiseless(observation)
+        self._whole: Problem = _Noiseless(observation)
         super().__init__(observation)
+        # A trained model's errors differ widely in size, and all start at the same.
+        self.error_step_factor = 1.0 if self._whole.has_constant_predictions else 2.5
 
     def _observe(self, observation: Observation) -> None:
         super()._observe(observation)
@@ -85,11 +85,11 @@ class CutProblem(Problem):
         for name, weight in model.named_parameters():
             weight.requires_grad &= name in self._cut.tensors
         model.get_submodule(self._cut.layer).register_forward_hook(_stop)
-        model.forward = partial(_until_stopped, model)  # type: ignore[method-assign]
+        model.forward = partial(_until_stopped, model)
         return model
 
     @cached_property
-    def labels(self) -> None:  # type: ignore[override]
+    def labels(self) -> None:
         """None could stand for the errors at the cut."""
         return None
 

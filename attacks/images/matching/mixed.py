@@ -25,7 +25,7 @@ class MixedProblem(Problem):
     has_soft_labels = True
 
     @cached_property
-    def head(self) -> None:  # type: ignore[override]
+    def head(self) -> None:
         """Reading it takes one class for each example."""
         return None
 
