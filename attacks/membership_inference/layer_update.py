@@ -18,7 +18,7 @@ from meta import Params
 from .layers import Factors
 from .moments import Moments
 
-_DAMPING, _DAMPING_IF_SPARSE = 1e-4, 0.03
+_DAMPING, _LEAST_DAMPING = 0.02, 1e-4
 
 
 class LayerUpdate:
@@ -37,7 +37,11 @@ class LayerUpdate:
             solved_start = inputs.solve(start)
             decay = (solved * start).sum() / (solved_start * start).sum()
             update, solved = update - decay * start, solved - decay * solved_start
-        damping = _DAMPING_IF_SPARSE if is_sent.float().mean() < 0.5 else _DAMPING
+        # The weak directions of a matrix that is nearly square, or mostly left out, are noise.
+        squareness = (
+            min(update.shape[1] / update.shape[2], 1) if is_sent.float().mean() > 0.5 else 1
+        )
+        damping = max(_DAMPING * squareness**2, _LEAST_DAMPING)
         self._update, self._inputs = update, inputs
         self._errors = Moments(_root_of_product(solved.double(), update.double()), damping)
         whitened = self._errors.solve(solved.mT).mT

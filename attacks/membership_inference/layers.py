@@ -47,7 +47,7 @@ class _Call:
             t.float().reshape(count, -1, groups, t.shape[-1] // groups).movedim(2, 0)
             for t in (errors, inputs)
         )
-        return errors, F.pad(inputs, (0, 1), value=1) if self.bias else inputs
+        return errors, inputs
 
 
 class Trace(TorchFunctionMode):
@@ -112,8 +112,8 @@ class Trace(TorchFunctionMode):
                 for call, error in zip(self._calls, errors, strict=True)
                 if (call.weight, call.bias) == (name, bias)
             ]
-            rows = own[0] if len(own) == 1 else (torch.cat(t, 2) for t in zip(*own, strict=True))
-            yield name, Factors(*_fewest_rows(*rows), bias)
+            rows = own[0] if len(own) == 1 else [torch.cat(t, 2) for t in zip(*own, strict=True)]
+            yield name, _with_fewest_rows(rows[0], rows[1], bias)
 
     def _loss(self, loss_fn: LossFunction) -> Tensor:
         """In float32, a softmax rounds the error of a confident example away."""
@@ -131,14 +131,17 @@ def _doubled(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
-def _fewest_rows(errors: Tensor, inputs: Tensor) -> tuple[Tensor, Tensor]:
+def _with_fewest_rows(errors: Tensor, inputs: Tensor, bias: str | None) -> Factors:
     """With more positions than units, the gradient's own rows stand for the inputs."""
     errors = _of_size_one(errors)
     groups, count, positions, units = errors.shape
     if positions <= units:
-        return errors, inputs
+        return Factors(errors, F.pad(inputs, (0, 1), value=1) if bias else inputs, bias)
+    gradient = errors.mT @ inputs
+    if bias:
+        gradient = torch.cat([gradient, errors.sum(2)[..., None]], 3)
     identity = torch.eye(units, device=errors.device).expand(groups, count, -1, -1)
-    return identity, _of_size_one(errors.mT @ inputs)
+    return Factors(identity, _of_size_one(gradient), bias)
 
 
 def _of_size_one(tensor: Tensor) -> Tensor:
@@ -147,7 +150,7 @@ def _of_size_one(tensor: Tensor) -> Tensor:
 
 
 def _patches(arguments: dict[str, Any]) -> Tensor:
-    """What a convolution's filters meet, in the shape (examples, *positions, numbers)."""
+    """What a convolution's filters meet, in the shape (examples, positions, numbers)."""
     inputs, kernel = arguments["input"], arguments["weight"].shape[2:]
 
     def each(name: str, default: int) -> list[int]:
@@ -162,4 +165,7 @@ def _patches(arguments: dict[str, Any]) -> Tensor:
     inputs = F.pad(inputs, [n for total in totals[::-1] for n in (total // 2, (total + 1) // 2)])
     for axis, (span, stride, gap) in enumerate(zip(spans, strides, dilations, strict=True)):
         inputs = inputs.unfold(2 + axis, span + 1, stride)[..., ::gap]
-    return inputs.movedim(1, 1 + len(kernel)).flatten(1 + len(kernel))
+    # With the positions last, the copy runs along the rows of the image.
+    axes = range(2, 2 + len(kernel))
+    inputs = inputs.permute(0, 1, *(axis + len(kernel) for axis in axes), *axes)
+    return inputs.reshape(len(inputs), inputs.shape[1] * kernel.numel(), -1).mT

@@ -1,14 +1,15 @@
 """A graph's nodes as candidates, and the edges between them.
 
-As `node_membership` does, this reads the first layer, whose update spans the features of the
-client's nodes. Whitened by public nodes, a row's share in that span still tells members apart when
-they far outnumber the layer's units. Neighbours pass errors to each other, so theirs are alike.
+The score extends that of `node_membership`: a row's share in the first layer's row space, and its
+share on the features in use. Whitened by public nodes, the first still tells members apart when they
+far outnumber the layer's units. Neighbours pass errors to each other, so theirs are alike.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from harness.modalities.graphs.inputs import GraphInput
 
@@ -22,6 +23,7 @@ from .whitening import has_decay
 
 _DAMPING, _DAMPING_OF_LINKS = 1.0, 0.1
 _WEIGHT_OF_GRADIENTS, _WEIGHT_OF_CANDIDATES = 1 / 8, 3.0
+_WEIGHT_OF_USE, _WEIGHT_OF_USE_IF_MASKED = 30, 3
 _LEAST_SHARE = 1e-9
 _FEWEST_SIGNS = 16
 _NUMBERS = 2**25
@@ -48,11 +50,15 @@ class Nodes(Kind):
         sample = public.shuffled(torch.Generator().manual_seed(0)).order[:most]
         known = public.inputs[sample].to(update)
         layer = LayerUpdate(update, Moments(known[None], _DAMPING), start)
-        shares = torch.cat(
-            [layer.shares(rows.to(update)) for rows in candidates.inputs.split(most)]
+        batches = (rows.to(update) for rows in candidates.inputs.split(most))
+        found = [(layer.shares(rows), _share_in_use(rows, update)) for rows in batches]
+        shares, in_use = (
+            torch.cat(own).clamp(min=_LEAST_SHARE) for own in zip(*found, strict=True)
         )
-        shares = shares.clamp(min=_LEAST_SHARE)
-        scores, links = shares.log().cpu() + _WEIGHT_OF_GRADIENTS * isolated.scores, None
+        is_masked = self.observation.channel.distortion().masked
+        weight = _WEIGHT_OF_USE_IF_MASKED if is_masked else _WEIGHT_OF_USE
+        scores = (shares.log() + weight * in_use.log()).cpu()
+        scores, links = scores + _WEIGHT_OF_GRADIENTS * isolated.scores, None
         if with_links:
             # A regression on the likely members too keeps each one's error from the others'.
             rows = candidates.inputs.to(update)
@@ -77,6 +83,11 @@ class Nodes(Kind):
             return update, start
         decay = (update[is_idle] / start[is_idle]).median()
         return (update - decay * start) * (update != 0) * ~is_idle, None
+
+
+def _share_in_use(rows: Tensor, update: Tensor) -> Tensor:
+    """A feature that no node of the client has leaves a column of zeros."""
+    return 1 - normalize(rows)[:, ~update[0].any(0)].square().sum(1)
 
 
 kind_of.register(GraphInput, lambda _: Nodes)

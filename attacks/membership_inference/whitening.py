@@ -18,7 +18,7 @@ from .layers import Factors, Trace
 from .moments import Moments
 from .shown import Shown
 
-_DAMPING_OF_VECTORS, _DAMPING_OF_POSITIONS = 0.1, 0.01
+_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 0.1, 0.001, 1.0
 
 _MOST_ROWS = 2**14
 _NUMBERS_OF_A_LAYER, _NUMBERS_OF_ALL_LAYERS, _NUMBERS_OF_A_BATCH = 2**25, 2**27, 2**23
@@ -50,9 +50,10 @@ class WhitenedUpdate:
         for name, example in examples.items():
             names = [name] if example.bias is None else [name, example.bias]
             own, start = (as_matrix(t, names, len(example.inputs)) for t in (update, weights))
-            is_dense = example.inputs.shape[2] == 1
-            damping = _DAMPING_OF_VECTORS if is_dense else _DAMPING_OF_POSITIONS
-            inputs = Moments(torch.cat(rows.pop(name), 1), damping)
+            sample = torch.cat(rows.pop(name), 1)
+            # The fewer rows there are for each input, the less their moments can be trusted.
+            damping = _DAMPING * sample.shape[2] / sample.shape[1]
+            inputs = Moments(sample, min(max(damping, _LEAST_DAMPING), _MOST_DAMPING))
             self._layers[name] = LayerUpdate(own, inputs, start if has_decay(observation) else None)
             self.used.update(names)
 
