@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from meta import Params
 
@@ -57,20 +58,20 @@ class LayerUpdate:
 
     def shares(self, rows: Tensor) -> Tensor:
         """Proportional to the share of each whitened input that lies in the update's row space."""
-        solved, errors, solved_errors = self._regress(rows)
+        solved, errors = self._regress(rows)
         energy = (solved * rows).sum(1)
-        return ((errors * solved_errors).sum(1) / energy).where(energy > 0, 0)
+        within = (self._errors.solve(errors[None])[0] * errors).sum(1)
+        return (within / energy).where(energy > 0, 0)
 
     def likeness(self, rows: Tensor) -> Tensor:
         """For each two inputs, the cosine of their errors, less what noise would give."""
-        solved, errors, solved_errors = self._regress(rows)
-        return _cosines(solved_errors @ errors.T) - _cosines(solved @ solved.T)
+        solved, errors = map(normalize, self._regress(rows))
+        return errors @ errors.T - solved @ solved.T
 
-    def _regress(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`A^-1 a`, the errors `U A^-1 a` that the update holds for a, and those times `C^-1`."""
-        solved = self._inputs.solve(rows[None])
-        errors = (solved @ self._update.mT).double()
-        return solved[0], errors[0], self._errors.solve(errors)[0]
+    def _regress(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """`A^-1 a`, and the errors `U A^-1 a` that the update holds for a."""
+        solved = self._inputs.solve(rows[None])[0]
+        return solved, (solved @ self._update[0].T).double()
 
 
 def as_matrix(tensors: Params, names: Sequence[str], groups: int = 1) -> Tensor:
@@ -87,8 +88,3 @@ def _root_of_product(solved: Tensor, update: Tensor) -> Tensor:
         return _root_of_product(basis.mT @ solved, triangle) @ basis.mT
     values, vectors = torch.linalg.eigh(solved @ update.mT)
     return (vectors * values.clamp(min=0).sqrt()[:, None]).mT
-
-
-def _cosines(gram: Tensor) -> Tensor:
-    lengths = gram.diagonal().clamp(min=1e-30).sqrt()
-    return gram / lengths / lengths[:, None]

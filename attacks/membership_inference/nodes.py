@@ -1,8 +1,8 @@
 """A graph's nodes as candidates, and the edges between them.
 
 The score extends that of `node_membership`: a row's share in the first layer's row space, and its
-share on the features in use. Whitened by public nodes, the first still tells members apart when they
-far outnumber the layer's units. Neighbours pass errors to each other, so theirs are alike.
+share on the features in use. Whitened by public nodes, the first still tells members apart when
+they far outnumber the layer's units. Neighbours pass errors to each other, so theirs are alike.
 """
 
 from typing import Any
@@ -22,8 +22,7 @@ from .shown import Shown
 from .whitening import has_decay
 
 _DAMPING, _DAMPING_OF_LINKS = 1.0, 0.1
-_WEIGHT_OF_GRADIENTS, _WEIGHT_OF_CANDIDATES = 1 / 8, 3.0
-_WEIGHT_OF_USE, _WEIGHT_OF_USE_IF_MASKED = 30, 3
+_WEIGHT_OF_USE, _WEIGHT_OF_GRADIENTS, _WEIGHT_OF_CANDIDATES = 30.0, 1 / 8, 3.0
 _LEAST_SHARE = 1e-9
 _FEWEST_SIGNS = 16
 _NUMBERS = 2**25
@@ -55,8 +54,8 @@ class Nodes(Kind):
         shares, in_use = (
             torch.cat(own).clamp(min=_LEAST_SHARE) for own in zip(*found, strict=True)
         )
-        is_masked = self.observation.channel.distortion().masked
-        weight = _WEIGHT_OF_USE_IF_MASKED if is_masked else _WEIGHT_OF_USE
+        # A sparsifier also leaves columns of zeros.
+        weight = 0.0 if self.observation.channel.distortion().masked else _WEIGHT_OF_USE
         scores = (shares.log() + weight * in_use.log()).cpu()
         scores, links = scores + _WEIGHT_OF_GRADIENTS * isolated.scores, None
         if with_links:

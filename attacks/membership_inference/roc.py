@@ -63,7 +63,9 @@ def _auc_interval(members: np.ndarray, others: np.ndarray) -> list[float]:
     inside, outside = _placements(members, others), _placements(others, members)
     auc = float(inside.mean())
     variance = sum(own.var(ddof=1) / len(own) for own in (inside, outside))
-    trials = auc * (1 - auc) / variance if variance > 0 else min(len(members), len(others))
+    # Few scores near the top understate it. Evenly spread ones are each worth three trials.
+    trials = min(3 * len(members), 3 * len(others), auc * (1 - auc) / variance if variance else 0)
+    trials = trials or min(len(members), len(others))
     prior = stats.norm.isf(_TAIL) ** 2 / trials
     half = math.sqrt(prior * auc * (1 - auc) + prior**2 / 4)
     return [float(np.clip((auc + prior / 2 + side) / (1 + prior), 0, 1)) for side in (-half, half)]

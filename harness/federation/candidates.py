@@ -25,7 +25,7 @@ QUESTION, KEY = "question", "membership"
 """The prefixes of what the attacker is shown, and of what says who is a member."""
 
 FEWEST_MEMBERS, MOST_MEMBERS, MOST_NON_MEMBERS, MOST_PUBLIC = 8, 500, 1000, 3000
-_MOST_FOR_EACH_MEMBER = 32
+_MOST_FOR_EACH_MEMBER = 64
 _MOST_NUMBERS = 2**25
 """In the candidates, and again in the public examples. Large images get fewer of both."""
 _MOST_OTHER_CLIENTS = 2000

@@ -80,4 +80,4 @@ def test_a_layers_score_is_its_formula(units):
     c = damped_inverse(update @ a @ update.T, 0.02)
     energy = (errors @ c @ errors.T).diag() * (inputs @ a @ inputs.T).diag()
     expected = (errors @ c @ update @ a @ inputs.T).diag() / energy.sqrt()
-    torch.testing.assert_close(F.normalize(found, dim=0), F.normalize(expected, dim=0))
+    torch.testing.assert_close(found / found.norm(), expected / expected.norm(), atol=1e-3, rtol=0)

@@ -10,6 +10,7 @@ from torch import nn
 
 import attacks
 import harness
+from attacks.membership_inference.attack import answer
 from harness import Channel, ImageInput, InputError, LocalTraining, Observation, TableInput
 
 MEMBERS, ASKED, ALL = 60, 200, 500
@@ -144,7 +145,7 @@ def test_a_score_depends_on_neither_the_scale_nor_the_other_candidates():
 def test_a_layer_too_wide_for_its_matrix_of_moments():
     width = 100_000  # That matrix would take 40 GB.
     examples = harness.TableExamples(
-        torch.rand(100, width), torch.arange(100) % 2, TableInput(width)
+        torch.randn(100, width), torch.arange(100) % 2, TableInput(width)
     )
     seen = gradient_of(nn.Linear(width, 2), examples)
     scores = attacks.membership(seen, examples.batch(slice(80)), examples.batch(slice(80, None)))
@@ -161,6 +162,17 @@ def test_nodes_far_outnumber_the_units_and_are_still_found():
     seen = observed(model, graph, steps)
     found = roc_auc_score(IS_MEMBER, attacks.membership(seen, asked, public))
     assert found > max(0.9, roc_auc_score(IS_MEMBER, attacks.node_membership(seen, asked[0])))
+
+
+def test_neighbours_are_known_by_the_errors_that_they_share():
+    words, labels = (torch.rand(ALL, 300) < 0.04).float(), torch.randint(4, (ALL,))
+    adjacency = torch.eye(MEMBERS).roll(1, 0) + torch.eye(MEMBERS).roll(-1, 0)
+    errors = (adjacency + torch.eye(MEMBERS)) @ torch.randn(MEMBERS, 64)
+    gradient = {"conv1.lin.weight": errors.T @ words[:MEMBERS]}
+    seen = Observation.from_gradient(harness.GAT(300, 4), gradient, harness.GraphInput(300))
+    asked, public = (words[:ASKED], labels[:ASKED]), (words[ASKED:], labels[ASKED:])
+    pairs = tuple(torch.triu_indices(MEMBERS, MEMBERS, 1))
+    assert roc_auc_score(adjacency[pairs], answer(seen, asked, public, True).links[pairs]) > 0.9
 
 
 @pytest.mark.parametrize(

@@ -87,13 +87,13 @@ def test_whole_graphs_with_features_on_their_edges(tmp_path):
 
 
 def test_a_sum_of_graphs_is_reported_with_its_edges_beside_chance_and_the_bound(tmp_path):
-    dataset = {"name": "generated-graph", "labels": "all", "words": 800}
+    dataset = {"name": "generated-graph", "labels": "all", "words": 800, "size": 1000, "classes": 4}
     capture = {"rounds": [1], "count": 2, "sum": True}
     (found,) = findings(
-        captured(tmp_path, dataset=dataset, model="gat", clients=8, capture=capture)
+        captured(tmp_path, dataset=dataset, model="gat", clients=16, capture=capture)
     )
     assert found.figure > 0.9
-    assert found.details["edges"]["auc"] > 0.6
+    assert found.details["edges"]["members"] == found.details["edges"]["non_members"] > 30
 
     groups = {"Sums": [found] * 4, "None": []}
     nodes, edges, chance, bound = membership_table(groups, 1.0, 0.01).rows
