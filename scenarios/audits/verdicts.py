@@ -82,7 +82,7 @@ def _tally(audit: str, kind: Kind, results: list[Row], luck: float) -> Tally:
         if "not_applicable" not in own:
             by_attack.setdefault(name, []).append(result)
     # Further attacks are made only where the first fails, so luck has that many tries anyway.
-    tries = max(len(by_attack), PORTFOLIO_SIZE if _reads_reconstruction(audit) else 1)
+    tries = max(len(by_attack), PORTFOLIO_SIZE if reads_reconstruction(audit) else 1)
     attempts = [_attempt(audit, name, own, luck / tries) for name, own in by_attack.items()]
     answered = [result for attempt in attempts for result in attempt.results]
     refusals = (own.get("not_applicable") for own in stored)
@@ -118,7 +118,7 @@ def _caveats(audit: str, attempts: list[Attempt]) -> list[str]:
     caveats += [f.caveat for attempt in attempts for f in attempt.findings if f.caveat]
     if attempts and audit not in AUDITS:
         caveats.append(f"The verdict of {audit!r} needs its plug-in. Pass that with --plugin.")
-    if not _reads_reconstruction(audit) or any(attempt.leaks for attempt in attempts):
+    if not reads_reconstruction(audit) or any(attempt.leaks for attempt in attempts):
         return caveats
     advantages: dict[tuple[str, str], list[float]] = {}
     for result in results:
@@ -157,12 +157,12 @@ def why_not_resisted(own: Tally, control: Tally | None, results: list[Row]) -> s
         t.leak for t in tallies(CONTENT, results) if t.kind == own.kind
     ):
         reasons.append("The examples themselves were rebuilt.")
-    elif not reasons and _reads_reconstruction(own.audit):
+    elif not reasons and reads_reconstruction(own.audit):
         reasons = gaps_in_portfolio(alike)
     return " ".join(reasons) or None
 
 
-def _reads_reconstruction(audit: str) -> bool:
+def reads_reconstruction(audit: str) -> bool:
     return audit in AUDITS and not AUDITS[audit].has_own_attack()
 
 

@@ -33,6 +33,7 @@ def study(
 
     import scenarios
 
+    from ..reports.study_membership import study_membership_table
     from ..reports.study_tables import caption, study_table
     from ..studies.config import AXES
     from ..studies.plan import plan
@@ -51,6 +52,7 @@ def study(
     rows = scenarios.study(config, folder, jobs=jobs, ray_address=ray_address, progress=True)
     print_table(study_table(rows))
     print(caption(rows))
+    print_table(study_membership_table(rows))
     print_report_path(folder / "report.html")
     if failed := [row for row in rows if row["failures"]]:
         seed, why = next(iter(failed[0]["failures"].items()))

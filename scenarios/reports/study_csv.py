@@ -2,10 +2,12 @@
 
 import csv
 import io
+from statistics import fmean
 from typing import Any
 
 from attacks.audits.content import CONTENT
 
+from .study_membership import findings_of
 from .study_tables import Row, caveats_of
 
 _INTERVALS = (
@@ -59,6 +61,8 @@ def _flat(row: Row) -> Row:
         line[f"{name}_caveats"] = " ".join(caveats_of(own))
         for key in ("figure", "baseline"):
             line |= _interval_columns(f"{name}_{key}", own[key])
+    if tested := findings_of(row):
+        line["membership_tpr"] = fmean(finding.details["tpr"] for finding in tested)
     return line
 
 

@@ -21,7 +21,9 @@ from ..runs.records import PICTURE, RESULT
 from ..views.figures import COLOURS, data_uri, new_axes
 from ..views.formats import metric_title
 from .attack_section import shown_attack
+from .membership_section import roc_figure
 from .study_csv import as_csv
+from .study_membership import membership_groups, study_membership_table
 from .study_tables import (
     Row,
     as_latex,
@@ -30,11 +32,13 @@ from .study_tables import (
     caveats_of,
     measures_of,
     study_table,
-    varying_axes,
+    title_of,
     with_interval,
 )
 
 _MOST_PICTURED = 60
+_MOST_CURVES = 18
+_ROC = "membership-roc.pdf"
 _NEAR_PIXELS = 10
 _ONE_ATTACK = "This verdict rests on one attack. Run the study again to put the others to it."
 _STYLES = {
@@ -57,13 +61,18 @@ def study_section(run: RunFolder) -> dict[str, Any]:
     write_atomically(run.path / "results.csv", as_csv(rows))
     write_atomically(run.path / "table.tex", as_latex(rows))
     remove_figures(run.path)
-    axes = varying_axes(rows)
+    charts = _charts(rows, run.path / "figures")
+    if groups := membership_groups(rows[:_MOST_CURVES]):
+        figure = roc_figure(groups, None, None)
+        write_atomically(run.path / "figures" / _ROC, _pdf(figure))
+        charts["Membership: the ROC curve"] = data_uri(figure)
     return {
         "table": study_table(rows),
         "audits": audits_table(rows),
         "caption": caption(rows),
-        "charts": _charts(rows, run.path / "figures"),
-        "cells": [_cell(run, row, axes) for row in rows],
+        "membership": study_membership_table(rows),
+        "charts": charts,
+        "cells": [_cell(run, row, title_of(row, rows)) for row in rows],
     }
 
 
@@ -81,7 +90,7 @@ def _upgrade(row: Row) -> None:
 
 
 def remove_figures(study: Path) -> None:
-    for file in study.glob("figures/leakage-*.pdf"):
+    for file in (*study.glob("figures/leakage-*.pdf"), *study.glob(f"figures/{_ROC}")):
         file.unlink()
 
 
@@ -154,7 +163,7 @@ def _pdf(figure: Figure) -> bytes:
     return buffer.getvalue()
 
 
-def _cell(run: RunFolder, row: Row, axes: list[str]) -> dict[str, Any]:
+def _cell(run: RunFolder, row: Row, title: str) -> dict[str, Any]:
     examples = {
         f"Round {example['round']}, seed {example['seed']}": _example(run, example)
         for example in (row["examples"] if row["cell"] <= _MOST_PICTURED else ())
@@ -175,7 +184,6 @@ def _cell(run: RunFolder, row: Row, axes: list[str]) -> dict[str, Any]:
         )
     if figures.get("no_epsilon"):
         notes.append(f"There is no epsilon against the server: {figures['no_epsilon']}")
-    title = ", ".join(row["labels"][axis] for axis in axes or row["labels"])
     return row | {"title": title, "notes": notes, "examples": examples}
 
 

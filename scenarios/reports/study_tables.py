@@ -26,6 +26,10 @@ def varying_axes(rows: list[Row]) -> list[str]:
     return [axis for axis in rows[0]["labels"] if len({row["labels"][axis] for row in rows}) > 1]
 
 
+def title_of(row: Row, rows: list[Row]) -> str:
+    return ", ".join(row["labels"][axis] for axis in varying_axes(rows) or row["labels"])
+
+
 def study_table(rows: list[Row]) -> Table:
     """Axes that do not vary are left out."""
     axes = varying_axes(rows)

@@ -1,6 +1,6 @@
 """A cell's verdicts: each audit on each kind of message, set beside the same of its control."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 
 from attacks.audits.content import CONTENT
@@ -14,6 +14,7 @@ from ..audits.verdicts import (
     Attempt,
     Tally,
     audit_names,
+    reads_reconstruction,
     tallies,
     why_not_resisted,
 )
@@ -82,6 +83,11 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
         "verdict": _verdict(leak, why),
         "how": ", ".join(filter(None, how)) or None,
         "why": why,
+        "is_probe": bool(shown and shown.kind.probe),
+        # A reconstruction's are in the row's other figures.
+        "findings": [asdict(f) for f in first.findings]
+        if first and not reads_reconstruction(question.removeprefix(CRAFTED))
+        else [],
         "kinds": [_kind(own, whys[own]) for own in known],
     }
 
