@@ -21,6 +21,7 @@ from ..client_code import is_differentiable, passes_targets_on
 from ..distortion import alters_training, stages
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments
 from ..images.errors import errors_under, heads_of, joined, linear_loss
+from ..informed import informed
 from ..layers.closed_form import mismatch_of
 from ..layers.task_targets import targets_for
 from ..replay import BareReplay, Replay, without_randomness
@@ -64,7 +65,7 @@ class TableMatching(Attack):
         domain.check_memory(observation, step_count(replayed))
         device = next(observation.model.parameters()).device
         with borrowed_torch_generator(derive_seed(seed, "attack"), device):
-            search = _Search(replayed, domain, budget)
+            search = _Search(informed(replayed), domain, budget)
             try:
                 search.restart(
                     self.restarts or (_MOST_RESTARTS if budget.seconds else _RESTARTS),

@@ -4,12 +4,15 @@ import pytest
 import torch
 from table_victims import mixed, numbers, victim
 from torch import nn
+from torch.nn.functional import cross_entropy
 
 import attacks
+import harness
 from attacks.attack import Budget
 from attacks.tables.surrogate import SurrogateReLU
 from harness import TASKS, Defence, InputError, Observation, TableInput
 from harness.channel.channel import Channel
+from harness.training.local import one_gradient
 
 QUICK = {"name": "table-matching", "restarts": 1, "iterations": 100}
 CASES = {
@@ -125,3 +128,16 @@ def test_targets_come_back_in_their_units_under_a_loss_that_flattens():
     gradient = {name: weight.grad for name, weight in model.named_parameters()}
     found = attacks.invert(Observation.from_gradient(model, gradient, inputs, loss_fn=task))
     torch.testing.assert_close(found.labels.sort().values, targets, atol=500, rtol=0)
+
+
+def test_soterias_mask_is_read_off_the_message():
+    rows, channel = torch.randn(2, 12), harness.Channel(defences=["soteria"])
+    examples = harness.TableExamples(rows, torch.arange(2), harness.TableInput(12))
+    model = harness.MODELS.build("mlp", widths=[64, 64]).build(examples.inputs, 5)
+    weights = {name: weight.detach() for name, weight in model.named_parameters()}
+    gradient = one_gradient(model, weights, examples, cross_entropy, channel.defences)
+    seen = harness.Observation.from_gradient(
+        model, gradient, examples.description(), channel=channel
+    )
+    found = attacks.invert(seen, method={"name": "table-matching", "iterations": 150})
+    assert torch.cdist(rows, found.inputs).min(1).values.max() < 0.1
