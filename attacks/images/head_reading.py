@@ -16,6 +16,7 @@ from harness.core.randomness import borrowed_torch_generator
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
+from ..distortion import distortion_of
 from ..layers.nonnegative import unmixing
 from ..steps import is_linear
 from .gradients import mean_gradient, unshifted_update
@@ -86,6 +87,7 @@ class _Equations:
         update = unshifted_update(seen)
         gradients = [mean_gradient(seen, name, inputs.count, update) for name in names]
         self._gradient = self._joined(gradients) / head.scale
+        self._has_free_scale = self._has_bias and distortion_of(seen).scaled
         cuts = seen.training.schedule(inputs.count) if seen.training and not seen.clients else []
         self._sizes = [cut.stop - cut.start for cut in cuts] or [inputs.count]
 
@@ -112,10 +114,12 @@ class _Equations:
         terms = self._gradient @ torch.linalg.pinv(features)
         order, errors, gains = self._in_training_order(features, terms.T)
         features = features[order]
-        unmixed = torch.linalg.pinv((gains * errors).T) @ self._gradient
-        unexplained = (gains * errors).T @ features - self._gradient
+        gradient, made = self._gradient, (gains * errors).T @ features
+        if self._has_free_scale:
+            gradient = gradient * (made.norm() / gradient.norm())
+        unmixed, unexplained = torch.linalg.pinv((gains * errors).T) @ gradient, made - gradient
         is_unmixed = (unmixed - features).norm(dim=1) < _TOLERANCE * features.norm(dim=1)
-        if not (is_unmixed.all() and unexplained.norm() < _UNEXPLAINED * self._gradient.norm()):
+        if not (is_unmixed.all() and unexplained.norm() < _UNEXPLAINED * gradient.norm()):
             return None
         if (rows := self._as_granted(errors.argmin(1))) is None:
             return None
@@ -130,9 +134,14 @@ class _Equations:
         moments = gradient @ self._weights.T  # The logits are far fewer than the features.
         errors = 1 / self._head.classes - targets
         for _ in range(100):
-            logits = torch.linalg.pinv(errors.T) @ moments + self._frozen_bias
+            logits = self._unmixer(errors, gradient) @ moments + self._frozen_bias
             errors = (errors + (self._head.scale * logits).softmax(1) - targets) / 2
-        return torch.linalg.pinv(errors.T) @ gradient
+        return self._unmixer(errors, gradient) @ gradient
+
+    def _unmixer(self, errors: Tensor, gradient: Tensor) -> Tensor:
+        """The bias's feature is 1, which gives away any factor on the whole update."""
+        unmixer = torch.linalg.pinv(errors.T)
+        return unmixer / (unmixer @ gradient[:, -1]).mean() if self._has_free_scale else unmixer
 
     def _has_zeros(self) -> bool:
         like = next(self._seen.model.parameters())
