@@ -81,6 +81,7 @@ INVERTIBLE = {
     "permutation": fixed(shuffled, Whole),
     "rotation": fixed(rotated),
     "hartley": fixed(hartley, Whole),
+    "detached": fixed(torch.no_grad()(lambda t: hartley(t.detach())), Whole),
     "scales": fixed(lambda t: t * (2 * public(t)).exp()),
     "mask": fixed(lambda t: t + public(t)),
     "cube": fixed(lambda t: t**3),

@@ -160,7 +160,7 @@ def _straight_through(defence: Defence) -> dict[str, Any]:
     """Its stages on copies without derivatives, with those of the identity on what they keep."""
 
     def defend_batch(_: Any, inputs: Any, targets: Tensor, generator: torch.Generator) -> Batch:
-        batch = defence.defend_batch(*_detached((inputs, targets)), generator)
+        batch = defence.defend_batch(_detached(inputs), _detached(targets), generator)
         return _attached(batch[0], inputs), _attached(batch[1], targets)
 
     def defend_gradient(_: Any, gradient: Params, step: Step) -> Params:

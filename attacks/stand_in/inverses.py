@@ -169,14 +169,14 @@ class Blocks(Inverse):
 def _mixed_groups(function: Map, layout: Layout, origin: Tensor) -> list[Tensor]:
     """Along an axis that is not mixed, a change to some slices leaves the others as they were."""
     index = torch.arange(len(origin), device=origin.device)
-    groups = []
+    groups, noise = [], layout.noise(5)
     for own in layout.parts(index):
         mixed = []
         for axis, size in enumerate(own.shape):
             half = torch.randperm(size, generator=torch.Generator().manual_seed(0))[: -(-size // 2)]
             is_moved = torch.zeros_like(index, dtype=torch.bool)
             is_moved[own.index_select(axis, half.to(own.device))] = True
-            has_spread = (function(layout.noise(5) * is_moved) != origin) & ~is_moved
+            has_spread = (function(noise * is_moved) != origin) & ~is_moved
             if has_spread.sum() > has_spread[own].sum():
                 return [index[None]]
             if has_spread.any():

@@ -35,6 +35,22 @@ class Span:
 
 
 @dataclass(frozen=True, eq=False)
+class Support:
+    """The entries of one tensor that noise drowns, where it leaves the others alone."""
+
+    is_quiet: Tensor
+
+    def removed(self, tensor: Tensor) -> Tensor:
+        return tensor * self.is_quiet
+
+    def complete(self, is_sent: Tensor) -> Tensor:
+        return is_sent & self.is_quiet
+
+
+Spans = list[Span | Support | None]
+
+
+@dataclass(frozen=True, eq=False)
 class AdditiveNoise:
     """What a stage does apart from its noise, and that noise.
 
@@ -46,7 +62,7 @@ class AdditiveNoise:
 
     layout: Layout
     signal: Map
-    spans: list[Span | None]
+    spans: Spans
     std: Tensor
     sample: Tensor
 
@@ -79,7 +95,10 @@ def additive_noise(run: Run, layout: Layout, probe: Tensor) -> AdditiveNoise | N
     held_out, *draws = (run(probe, draw) - first for draw in range(_DRAWS + 1))
     mean = torch.stack(draws).mean(0)
     by_tensor = zip(*(layout.parts(draw - mean) for draw in (held_out, *draws)), strict=True)
-    spans = [_span(own[0], list(own[1:])) for own in by_tensor]
+    spans: Spans = [
+        _span(own[0], list(own[1:])) or _support(torch.stack(own), like) if own[0].any() else None
+        for own, like in zip(by_tensor, layout.parts(probe), strict=True)
+    ]
     powers = [layout.norms(_cleaned(layout, spans, draw - mean)).square() for draw in draws]
     noise = (torch.stack(powers).sum(0) / (_DRAWS - 1)).sqrt()
     offset = _cleaned(layout, spans, mean)
@@ -108,7 +127,17 @@ def _span(held_out: Tensor, draws: list[Tensor]) -> Span | None:
     return min(found, key=lambda span: span.basis.shape[1] / len(span.basis), default=None)
 
 
-def _cleaned(layout: Layout, spans: list[Span | None], vector: Tensor) -> Tensor:
+def _support(draws: Tensor, probe: Tensor) -> Support | None:
+    """Weak noise is better weighed than masked. The probe, made like the message, shows which."""
+    largest = draws.abs().amax(0)
+    is_quiet = largest < 1e-3 * largest.mean()
+    if is_quiet.double().mean() < 0.05:
+        return None
+    is_drowned = probe[~is_quiet].abs().median() > 3 * probe[is_quiet].abs().median()
+    return Support(is_quiet) if is_drowned else None
+
+
+def _cleaned(layout: Layout, spans: Spans, vector: Tensor) -> Tensor:
     pairs = zip(spans, layout.parts(vector), strict=True)
     return torch.cat([(span.removed(t) if span else t).flatten() for span, t in pairs])
 

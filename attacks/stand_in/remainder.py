@@ -11,7 +11,7 @@ from harness.privacy.distortion import Distortion
 from .trials import Layout, Run
 
 _DRAWS = 8
-_EXACT = 2e-4
+EXACT = 2e-4
 """A relative error that is no more than a client's own rounding leaves in an update."""
 
 
@@ -70,7 +70,7 @@ def measure(run: Run, layout: Layout, probe: Tensor, is_random: bool) -> Remaind
 
 
 def _compare(layout: Layout, probe: Tensor, out: Tensor, is_random: bool) -> Remainder:
-    exact, error = _EXACT + 4 * layout.eps, layout.error(out, probe)
+    exact, error = EXACT + 4 * layout.eps, layout.error(out, probe)
     is_kept = out != 0
     is_live = layout.sums(is_kept) > 0
     gains = (layout.sums(out * probe) / layout.norms(probe * is_kept).square()).where(is_live, 1)
@@ -113,17 +113,3 @@ def _keeps_largest(layout: Layout, sizes: Tensor, is_kept: Tensor) -> bool:
         left <= 1.001 * (kept if kept.isfinite() else min(least_kept))
         for left, kept in zip(largest_left, least_kept, strict=True)
     )
-
-
-def contradicts(declared: Distortion, run: Run, layout: Layout, probe: Tensor) -> bool:
-    """Whether one run does plainly more, or less, than its stage declares."""
-    out = run(probe, 0)
-    if declared.rounded or declared.projected:
-        return bool((layout.sums(out * probe) < 0).any())
-    meant = probe * (out != 0) if declared.masked else probe
-    if declared.scaled:
-        meant = meant * (out @ meant / (meant @ meant)).clamp(min=0)
-    left = layout.norms(out - meant) / layout.sizes.sqrt()
-    slack = declared.noise * (0.05 + 4 / layout.sizes.sqrt())
-    rounding = (_EXACT + 4 * layout.eps) * layout.norms(out) / layout.sizes.sqrt()
-    return not ((left - declared.noise).abs() <= slack + rounding).all()

@@ -10,7 +10,7 @@ from torch import Tensor
 from .inverses import Blocks, Entrywise, Inverse, Shuffle
 from .newton import Newton
 from .remainder import UNKNOWN, Kind, Remainder, measure
-from .trials import Layout, Map, Run, has_derivative, is_affine
+from .trials import Layout, Map, Run, first_draw, has_derivative, is_affine
 
 _REPRODUCED = 0.02
 
@@ -36,7 +36,7 @@ def best_solution(
         is_intact: Whether `sent` is the very output, so that a solution must give it back.
         is_sum: Whether it is the mean of several outputs.
     """
-    best, function = Solution(None, sent, UNKNOWN), partial(run, draw=0)
+    best, function = Solution(None, sent, UNKNOWN), first_draw(run)
     with suppress(Exception):  # A plug-in may raise anything at what it was not written for.
         best = Solution(None, sent, measure(run, layout, layout.probe(sent), is_drawn))
     if best.left.kind <= (Kind.READABLE if is_drawn else Kind.EXACT):
@@ -46,6 +46,9 @@ def best_solution(
             if (inverse := make()) is None:
                 continue
             found = inverse.solve(sent)
+            if inverse.sources(sent != 0) is None:
+                # Masks and closed ReLUs show as exact zeros, which mixing leaves as rounding.
+                found = found * (found.abs() > min(100 * layout.eps, 1e-4) * layout.typical(found))
             probe = layout.probe(found)
             # An answer of all zeros would otherwise pass for a mask.
             out = sent if is_intact and not is_drawn else function(probe)

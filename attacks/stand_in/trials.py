@@ -1,11 +1,15 @@
 """Run a stage's real code on flat vectors, with the attacker's own randomness."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
+from harness.channel.channel import Channel
 from harness.channel.compressor import StandIn
 from harness.core.randomness import borrowed_global_generators, derive_seed, torch_stream
 from meta import Params
@@ -20,6 +24,20 @@ _DRAWS_COMPARED = 12
 """A stage that tosses one coin passes for deterministic once in 2,048 times."""
 
 
+class _Attached(TorchFunctionMode):
+    """Keeps the derivative through `detach` and `no_grad`, which a client has no use for."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (Tensor.detach, torch.detach):
+            return args[0]
+        if func in (Tensor.numpy, Tensor.__array__):
+            args = (args[0].detach(), *args[1:])
+        with torch.enable_grad():
+            return func(*args, **(kwargs or {}))
+
+
 class Layout:
     """Named tensors as one vector, of float32 at least.
 
@@ -28,6 +46,8 @@ class Layout:
     """
 
     def __init__(self, like: Params) -> None:
+        self._order, self._empty = list(like), {n: t for n, t in like.items() if not t.numel()}
+        like = {name: tensor for name, tensor in like.items() if tensor.numel()}
         self._dtypes = {name: tensor.dtype for name, tensor in like.items()}
         self.shapes = {name: tensor.shape for name, tensor in like.items()}
         self._sizes = [tensor.numel() for tensor in like.values()]
@@ -42,7 +62,11 @@ class Layout:
     def named(self, vector: Tensor) -> Params:
         """Copies, since a stage may change its input in place."""
         parts = zip(self._dtypes.items(), self.parts(vector), strict=True)
-        return {name: part.to(dtype, copy=True) for (name, dtype), part in parts}
+        return self._complete({name: part.to(dtype, copy=True) for (name, dtype), part in parts})
+
+    def _complete(self, tensors: Params) -> Params:
+        tensors = tensors | self._empty
+        return {name: tensors[name] for name in self._order}
 
     def parts(self, vector: Tensor) -> list[Tensor]:
         """A view for each tensor."""
@@ -84,11 +108,24 @@ class Layout:
 
     def running(self, apply: Apply) -> Run:
         def run(vector: Tensor, draw: int) -> Tensor:
+            update, generator = self.named(vector), torch_stream(draw, "stand-in draws")
+            mode = (
+                _Attached() if vector.requires_grad and torch.is_grad_enabled() else nullcontext()
+            )
             # Code that ignores its generator must neither see nor move the caller's.
-            with borrowed_global_generators(derive_seed(draw, "stand-in")):
-                return self.flat(apply(self.named(vector), torch_stream(draw, "stand-in draws")))
+            with borrowed_global_generators(derive_seed(draw, "stand-in")), mode:
+                update = apply(update, generator)
+            return self.flat(update)
 
         return run
+
+    def sending(self, channel: Channel) -> Run:
+        def apply(update: Params, generator: torch.Generator) -> Params:
+            seed = int(torch.randint(2**62, (), generator=generator))
+            payload, _ = channel.send(update, origin="", seed=seed)
+            return channel.receive(payload, origin="", like=update)
+
+        return self.running(apply)
 
     def applying(self, run: Run) -> Apply:
         def apply(update: Params, generator: torch.Generator) -> Params:
@@ -102,12 +139,16 @@ class Layout:
 
         def lift(update: Params) -> Params:
             parts = zip(self.shapes, self.parts(function(self.flat(update))), strict=True)
-            return {name: part.to(update[name]) for name, part in parts}
+            return self._complete({name: part.to(update[name]) for name, part in parts})
 
         return lift
 
     def lowered(self, function: StandIn) -> Map:
         return lambda vector: self.flat(function(self.named(vector)))
+
+
+def first_draw(run: Run) -> Map:
+    return lambda vector: run(vector, 0)
 
 
 def is_random(run: Run, probe: Tensor) -> bool:

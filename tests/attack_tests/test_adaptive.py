@@ -132,6 +132,12 @@ def test_top_k_after_a_flip_is_top_k(plain):
     assert message.channel.distortion() == control.channel.distortion()
 
 
+def test_a_mask_is_read_from_behind_a_rotation(plain):
+    message = undone(through(plain[0], "prune", INVERTIBLE["rotation"]))
+    assert torch.equal(flat(message.update) != 0, flat(through(plain[0], "prune").update) != 0)
+    assert distance(Replay(message)(plain[1]), message.update) < 1e-4
+
+
 def test_a_rotation_before_a_compressor_is_differentiated(plain):
     seen, examples = plain
     compressor = {"name": "topk", "ratio": 0.5}
@@ -193,6 +199,13 @@ def test_what_cannot_be_undone_is_fitted_or_imitated(plain, name):
     pixels = examples.images.flip(-1).requires_grad_()
     missed = flat(Replay(defended)(replace(examples, images=pixels))) - flat(defended.update)
     assert torch.autograd.grad(missed.square().sum(), pixels)[0].any()
+
+
+def test_the_head_is_split_under_a_secret_scale(plain):
+    found, meant = (
+        Problem(undone(seen)).head for seen in (through(plain[0], FITTED["one scale"]), plain[0])
+    )
+    torch.testing.assert_close(found.features, meant.features, atol=1e-3, rtol=0)
 
 
 class OnlyForTheClient(Defence):
@@ -284,3 +297,25 @@ def test_declared_stages_are_left_alone_and_no_random_state_moves(plain):
     undone(defended)
     assert torch.equal(torch.get_rng_state(), state)
     assert torch.equal(flat(defended.update), arrived)
+
+
+def test_noise_on_a_fixed_half_of_the_entries_leaves_the_other_half(plain):
+    seen, examples = plain
+    message = undone(through(seen, Each(change=lambda t, g: t + 9 * drawn(t, g) * (public(t) > 0))))
+    weight = seen.update["3.weight"]
+    torch.testing.assert_close(message.update["3.weight"], weight * (public(weight) <= 0))
+    assert distance(Replay(message)(examples), message.update) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_other_precisions_and_empty_tensors(plain, dtype):
+    model = copy.deepcopy(plain[0].model).to(dtype)
+    model.register_parameter("marker", torch.nn.Parameter(torch.empty(0, dtype=dtype)))
+    update = {"marker": model.marker.detach()} | {
+        n: t.to(dtype) for n, t in plain[0].update.items()
+    }
+    seen = Observation.from_gradient(model, update, plain[0].inputs)
+    message = undone(through(seen, fixed(lambda t: -0.1 * t.flip(0))))
+    assert message.channel.is_dense
+    assert distance(message.update, seen.update) < 2 * torch.finfo(dtype).eps
+    assert unmodelled(through(seen, "clip", "noise")) == []
