@@ -1,6 +1,7 @@
 """Named components whose typed fields are their configuration."""
 
 import importlib
+import warnings
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,25 @@ C = TypeVar("C", bound=Component)
 Subclass = TypeVar("Subclass", bound=type)
 
 
+_FIRST_NAMES = (
+    "cast cifar10 cifar100 citeseer clip closed-form cnn convnet cora dense digits dlg "
+    "fashion-mnist file folder gat generated-graph graph-csv graph-matching graph-npz "
+    "graph-recovery idlg inverting-gradients lenet lenet-dlg lowrank matching mlp mnist noise npz "
+    "object omniglot photos pubmed quantize randk resnet20 resnet32 resnet56 see-through sign sme "
+    "spear topk torch torchvision"
+)
+
+
+def _is_built_in(cls: type) -> bool:
+    package = cls.__module__.partition(".")[0]
+    return package in ("harness", "attacks", "scenarios") and ".plugins." not in cls.__module__
+
+
+def _gives_way(name: str, cls: type) -> bool:
+    """A program may have taken a name before it became built in, and must keep working."""
+    return _is_built_in(cls) and name not in _FIRST_NAMES.split()
+
+
 class Registry(Generic[C]):
     """The components of one kind, by names in any letter case, with or without - and _.
 
@@ -151,9 +171,14 @@ class Registry(Generic[C]):
                 raise TypeError(f"A {self.kind} cannot have a setting called 'name'.")
             # A user's class comes after the built-in ones, which are registered as they load.
             is_users = not cls.__module__.startswith("harness.") or ".plugins." in cls.__module__
-            if plain_name(name) in map(plain_name, self._classes if is_users else self._registered):
+            known = self._classes if is_users else self._registered
+            taken = next((own for own in known if plain_name(own) == plain_name(name)), None)
+            if taken and (_is_built_in(cls) or not _gives_way(taken, known[taken])):
                 raise InputError(f"A {self.kind} named {name!r} is already registered.")
-            self._registered[name.lower()] = cls
+            if taken:
+                message = f"Your {self.kind} {name!r} replaces the built-in one of that name."
+                warnings.warn(message, stacklevel=2)
+            self._registered[taken or name.lower()] = cls
             return cls
 
         return add

@@ -71,7 +71,8 @@ def audit_names(results: list[Row]) -> list[str]:
 def tallies(audit: str, results: list[Row]) -> list[Tally]:
     """One for each kind of message. Between them they are a leak by luck once in `1 / LUCK`."""
     kinds = by_kind([result for result in results if audit in result.get("audits", ())])
-    return [_tally(audit, kind, own, LUCK / len(kinds)) for kind, own in kinds.items()]
+    asked = sum(any("figure" in r["audits"][audit] for r in own) for own in kinds.values())
+    return [_tally(audit, kind, own, LUCK / max(asked, 1)) for kind, own in kinds.items()]
 
 
 def _tally(audit: str, kind: Kind, results: list[Row], luck: float) -> Tally:

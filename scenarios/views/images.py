@@ -18,6 +18,8 @@ from .view import VIEWS, Card, Cards, Cell, Comparison, Measure, Pair, Scores, V
 _PER_ROW = 8
 _MOST_SHOWN = 32
 _MOST_CARDS = 64
+_INCHES, _GAP, _CAPTION = 1.1, 0.08, 0.22
+"""An image's longer side, and in that unit the room beside it and below it."""
 _PSNR = Measure("PSNR, dB", partial(number, digits=1))
 
 
@@ -71,7 +73,8 @@ class ImageView(View):
             return Card(_image_png(images[index]), f"{title}: {label}" if label else title)
 
         pairs = []
-        for index in range(min(len(found.inputs), _MOST_CARDS)):
+        first = range(min(len(found.inputs), _MOST_CARDS))
+        for index in _most_leaked(rows, _MOST_CARDS) if rows else first:
             cards = [
                 card("Rebuilt", found.inputs, found.labels, rows[index]["match"] if rows else index)
             ]
@@ -79,7 +82,12 @@ class ImageView(View):
                 cards.insert(0, card("Private", truth["inputs"], truth["labels"], index))
             pairs.append(Pair(cards, self._lines(rows[index]) if rows else []))
         hidden = len(found.inputs) - len(pairs)
-        return Cards(pairs, f"{hidden} more images are not shown." if hidden else "")
+        return Cards(
+            pairs,
+            f"{hidden} more images{', which leaked less,' * bool(rows)} are not shown."
+            if hidden
+            else "",
+        )
 
     def _lines(self, row: Scores) -> list[str]:
         shown = {key: measure for key, measure in self.measures.items() if key in row}
@@ -104,21 +112,37 @@ def _image_png(pixels: Tensor) -> bytes:
 def _images_png(guess: Tensor, truth: Params | None, scores: dict[str, Any] | None) -> bytes:
     """Each original above its reconstruction, or reconstructions alone if there is no truth."""
     if truth is None or scores is None:
-        columns = [[("Rebuilt", image, "")] for image in guess]
+        columns = [[("Rebuilt", image, "")] for image in guess[:_MOST_SHOWN]]
     else:
+        rows = {at: scores["images"][at] for at in _most_leaked(scores["images"], _MOST_SHOWN)}
         columns = [
-            [("Private", image, ""), ("Rebuilt", guess[row["match"]], f"{row['psnr']:.1f} dB")]
-            for image, row in zip(truth["inputs"], scores["images"], strict=True)
+            [
+                ("Private", truth["inputs"][at], ""),
+                ("Rebuilt", guess[row["match"]], f"{row['psnr']:.1f} dB"),
+            ]
+            for at, row in rows.items()
         ]
-    columns = columns[:_MOST_SHOWN]
     depth, across = len(columns[0]), min(len(columns), _PER_ROW)
     down = depth * -(-len(columns) // across)
-    figure = Figure(figsize=(1.2 * across + 0.3, 1.3 * down), layout="constrained")
+    height, width = (size / max(guess.shape[-2:]) for size in guess.shape[-2:])
+    # One pair of axes for all, since laying out one for each image takes seconds.
+    right, bottom = across * (width + _GAP), down * (height + _CAPTION)
+    figure = Figure(figsize=(_INCHES * (right + _CAPTION), _INCHES * (bottom + _GAP)))
+    axes = figure.add_axes((0, 0, 1, 1))
     for position, column in enumerate(columns):
         for level, (title, image, caption) in enumerate(column):
-            row = position // across * depth + level
-            axes = figure.add_subplot(down, across, row * across + position % across + 1)
-            axes.imshow(_displayable(image), interpolation="nearest")
-            axes.set(xticks=[], yticks=[], frame_on=False, xlabel=caption)
-            axes.set_ylabel("" if position % across else title)
+            x = position % across * (width + _GAP)
+            y = (position // across * depth + level) * (height + _CAPTION)
+            extent = x, x + width, y + height, y
+            axes.imshow(_displayable(image), interpolation="nearest", extent=extent)
+            axes.text(x + width / 2, y + height + 0.04, caption, ha="center", va="top")
+            if not x:
+                axes.text(-0.04, y + height / 2, title, ha="right", va="center", rotation=90)
+    axes.set(xlim=(-_CAPTION, right), ylim=(bottom, -_GAP))
+    axes.set_axis_off()
     return png_bytes(figure)
+
+
+def _most_leaked(rows: list[Scores], most: int) -> list[int]:
+    """The positions of the images with the highest PSNR, in their order."""
+    return sorted(sorted(range(len(rows)), key=lambda at: -rows[at]["psnr"])[:most])

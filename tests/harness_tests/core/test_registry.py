@@ -1,6 +1,6 @@
 import pytest
 
-from harness import FederationConfig, InputError
+from harness import DEFENCES, Defence, FederationConfig, InputError
 from harness.core.errors import MissingExtraError, import_extra
 from harness.core.registry import Component, Registry
 
@@ -46,3 +46,17 @@ def test_a_config_survives_json():
 def test_a_missing_extra_gives_the_install_command():
     with pytest.raises(MissingExtraError, match=r'pip install "\.\[optim\]"'):
         import_extra("not_installed_anywhere", "optim", "This")
+
+
+def test_a_program_keeps_a_name_that_became_built_in_after_the_first_release(monkeypatch):
+    class Mine(Defence):
+        def apply(self, update, generator):
+            return update
+
+    monkeypatch.setitem(DEFENCES._registered, "prune", DEFENCES["prune"])
+    with pytest.warns(UserWarning, match="replaces the built-in"):
+        DEFENCES.register("Prune")(Mine)
+    assert type(DEFENCES.build("prune")) is Mine
+    for name in ("prune", "clip"):
+        with pytest.raises(InputError, match="already registered"):
+            DEFENCES.register(name)(Mine)
