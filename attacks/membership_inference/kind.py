@@ -39,6 +39,8 @@ class Kind:
     def __init__(self, observation: Observation) -> None:
         self.observation = observation
         self._like = next(iter(observation.update.values()))
+        example = observation.inputs.placeholder()
+        self._takes_whole_numbers = isinstance(example, Tensor) and not example.is_floating_point()
 
     def shown(self, pair: Any, what: str) -> Shown:
         """From the `(inputs, targets)` that the caller gave as `what`."""
@@ -60,7 +62,7 @@ class Kind:
         return rows
 
     def feed(self, rows: Tensor) -> Any:
-        return rows.to(self._like)
+        return rows.to(self._like.device if self._takes_whole_numbers else self._like)
 
     def model(self) -> nn.Module:
         """A copy of the client's, without randomness, that takes what `feed` gives."""

@@ -77,11 +77,13 @@ class Nodes(Kind):
         if not has_decay(self.observation):
             return update, None
         # The weights of a feature that no node has only decay, under any optimizer or compressor.
-        is_idle = (update * start > 0).all(1, keepdim=True).expand_as(update)
+        is_idle = (update * start > 0).all(1)[0]
         if update.shape[1] < _FEWEST_SIGNS or not is_idle.any():
             return update, start
-        decay = (update[is_idle] / start[is_idle]).median()
-        return (update - decay * start) * (update != 0) * ~is_idle, None
+        rest = (update - (update / start)[..., is_idle].median() * start) * (update != 0)
+        # A gradient that is small beside the decay changes no sign, but stands above rounding.
+        sizes = rest[0].norm(dim=0)
+        return rest * ~(is_idle & (sizes <= 4 * sizes[is_idle].median())), None
 
 
 def _share_in_use(rows: Tensor, update: Tensor) -> Tensor:
