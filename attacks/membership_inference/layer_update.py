@@ -8,13 +8,11 @@ A holds the second moments of the layer's inputs on public examples, and C = U A
 errors that the update itself contains. So the update's scale cancels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
-
-from meta import Params
 
 from .layers import Factors
 from .moments import Moments
@@ -74,7 +72,7 @@ class LayerUpdate:
         return solved, (solved @ self._update[0].T).double()
 
 
-def as_matrix(tensors: Params, names: Sequence[str], groups: int = 1) -> Tensor:
+def as_matrix(tensors: Mapping[str, Tensor], names: Sequence[str], groups: int = 1) -> Tensor:
     """A weight with its bias as a last column, scaled so that its largest entry is 1."""
     parts = [tensors[name].detach().double().reshape(len(tensors[name]), -1) for name in names]
     matrix = torch.cat(parts, 1)

@@ -46,7 +46,7 @@ def load_question(run: RunFolder, name: str) -> Params:
     """
     if not _question_file(run, name).exists():
         return {}
-    question = {}
+    question: Params = {}
     for part, file in (("candidates", name), ("public", _PUBLIC)):
         tensors, header = load_tensors(_question_file(run, file), "question", START_AGAIN)
         question |= with_prefix(part, tensors | {n: tensors[n] / 255 for n in header["as_bytes"]})
