@@ -64,6 +64,10 @@ class Bins:
 
     def __init__(self, observation: Observation, count: int) -> None:
         layer = find_bins(observation)
+        if layer is None and observation.crafted:
+            raise InputError(
+                "The crafted weights did not reach the client intact, as under a lossy downlink."
+            )
         if layer is None:
             raise InputError(
                 "The attack 'crafted' needs weights that a malicious server chose, and no linear "

@@ -22,7 +22,7 @@ def strongest(
 
     The layer is read as bins if a malicious server crafted it, and else by the closed form.
     """
-    is_crafted = find_bins(observation) is not None
+    is_crafted = observation.crafted or find_bins(observation) is not None
     solver, key = (CraftedBins(), "crafted") if is_crafted else (ClosedForm(), "closed_form")
     own = Budget(budget.seconds and _CLOSED_FORM_FRACTION * budget.seconds, None, budget.clock)
     try:
