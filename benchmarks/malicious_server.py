@@ -187,7 +187,7 @@ def features_table(server: Server, trials: int) -> None:
 def images_table(server: Server, results: Path) -> None:
     header("Update", "Mean dB", "Median dB", "Above 30 dB", "Mean image, dB", "CPU seconds")
     results.mkdir(parents=True, exist_ok=True)
-    for trial, setting in enumerate(ROWS[CNN]):
+    for trial, setting in enumerate([GRADIENT, TRAINED]):
         observation, examples = server.message(CNN, setting, 64, trial)
         start = time.process_time()
         found = attacks.invert(observation)

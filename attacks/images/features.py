@@ -21,8 +21,9 @@ from .soft_pooling import SoftPooling
 ITERATIONS = 200
 _TOGETHER = 16
 _RATE = 0.2
-_BALANCE = 0.5, 0.2
-_TEMPERATURE = 0.5, 0.015
+_BALANCE = 1.5, 0.3
+"""The prior's pull beside the features', at the first step and at the last."""
+_TEMPERATURE = 2.0, 0.02
 _SOFT_UNTIL = 0.8
 
 

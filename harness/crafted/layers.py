@@ -64,8 +64,8 @@ def suitable_pair(model: nn.Module, batch: Tensor) -> tuple[LinearCall, LinearCa
     raise InputError(f"{NEEDS} In this model, {'; '.join(list(dict.fromkeys(reasons))[:3])}.")
 
 
-def weights_before(model: nn.Module, batch: Tensor, layer: nn.Module) -> list[nn.Parameter]:
-    """The trained weights of the last module that has any, and runs before `layer`."""
+def modules_before(model: nn.Module, batch: Tensor, layer: nn.Module) -> list[nn.Module]:
+    """Those that run before `layer` and have weights of their own, all of them trained."""
     order: list[nn.Module] = []
     hooks = [m.register_forward_hook(lambda m, *_: order.append(m)) for m in model.modules()]
     try:
@@ -73,10 +73,11 @@ def weights_before(model: nn.Module, batch: Tensor, layer: nn.Module) -> list[nn
     finally:
         for hook in hooks:
             hook.remove()
-    for module in reversed(order[: order.index(layer)]):
-        if weights := [w for w in module.parameters(recurse=False) if w.requires_grad]:
-            return weights
-    return []
+    return [
+        module
+        for module in order[: order.index(layer)]
+        if {weight.requires_grad for weight in module.parameters(recurse=False)} == {True}
+    ]
 
 
 def _objection(

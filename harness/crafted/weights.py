@@ -15,7 +15,7 @@ from ..modalities.examples import Examples
 from ..models.copying import copy_model
 from ..models.state import for_training, trainable_parameters
 from ..training.local import LocalTraining
-from .layers import NEEDS, LinearCall, linear_calls, suitable_pair, weights_before
+from .layers import NEEDS, LinearCall, linear_calls, modules_before, suitable_pair
 from .scales import Scales
 
 FEWEST_PUBLIC = 16
@@ -69,8 +69,12 @@ def craft(
         probe = public.batch(chosen[:FEWEST_PUBLIC])[0].to(like)
         first, second = suitable_pair(model, probe)
         scales = Scales(model, training, count)
-        if scales.drifts:
-            _shorten_features(model, probe, first)
+        front = modules_before(model, probe, first.layer)
+        for module in front:
+            if isinstance(module, nn.Conv2d):
+                module.reset_parameters()  # Random filters keep more of an image than trained ones.
+        if scales.drifts and front:
+            _shorten_features(model, probe, first, front[-1])
         features = torch.cat([_call(model, batch, first)[0].input for batch in batches])
         features = features.reshape(len(chosen), -1).double()
         rows, biases = _bins(features, first)
@@ -114,13 +118,13 @@ def _call(model: nn.Module, batch: Tensor, like: LinearCall) -> tuple[LinearCall
     return next(call for call in calls if call.layer is like.layer), outputs
 
 
-def _shorten_features(model: nn.Module, probe: Tensor, first: LinearCall) -> None:
-    """Scale the last layer before the bins so that its features have a length of 1, if it can."""
+def _shorten_features(model: nn.Module, probe: Tensor, first: LinearCall, last: nn.Module) -> None:
+    """Scale the `last` layer before the bins, if that gives their features a length of 1."""
 
     def length() -> float:
         return float(_call(model, probe, first)[0].input.norm()) / math.sqrt(len(probe))
 
-    weights = weights_before(model, probe, first.layer)
+    weights = list(last.parameters(recurse=False))
     factor, before = 1 / max(length(), 1), [weight.clone() for weight in weights]
     for weight in weights:
         weight.mul_(factor)
