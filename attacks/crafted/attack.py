@@ -144,8 +144,8 @@ def _is_pure(
     the update is not precise, each check is as strict as the typical bin allows.
     """
     slack = 0 if is_precise else 8
-    is_pure = displacements <= min(1e-3 + slack * displacements.median(), _LEGIBLE)
-    is_pure &= misfits <= min(0.005 + slack * misfits.median(), 0.1)
+    is_pure = displacements <= min(1e-3 + slack * float(displacements.median()), _LEGIBLE)
+    is_pure &= misfits <= min(0.005 + slack * float(misfits.median()), 0.1)
     if first is None:
         return is_pure
     singly = first.values(found.features).split(1)

@@ -52,7 +52,8 @@ class _MaxPool(torch.autograd.Function):
     def forward(
         ctx: Any, taken: Tensor, window: Any, ceil_mode: bool, temperature: float
     ) -> Tensor:
-        largest = functional.max_pool2d(taken, *window, ceil_mode=ceil_mode)
+        kernel, stride, padding, dilation = window
+        largest = functional.max_pool2d(taken, kernel, stride, padding, dilation, ceil_mode)
         ctx.save_for_backward(taken, largest)
         ctx.window, ctx.temperature = window, temperature
         return largest.clone()  # An in-place activation may follow.
