@@ -131,7 +131,7 @@ def _still_open(results: list[dict[str, Any]], role: str) -> set[str]:
     return {
         result["observation"]
         for tally in tallies(CONTENT, results)
-        if tally.attempts and not tally.leak
+        if tally.attempts and not (tally.leak or tally.kind.crafted)
         for result in tally.attempts[0].results
         if not (role == LABELS_GRANTED and result["labels_granted"])
     }

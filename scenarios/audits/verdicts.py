@@ -146,6 +146,8 @@ def why_not_resisted(own: Tally, control: Tally | None, results: list[Row]) -> s
     """For messages that did not leak. `results` holds all the attacks on them."""
     if own.not_applicable:
         return own.not_applicable
+    if own.kind.crafted:
+        return "These weights failed, and a server may choose others to suit the defence."
     if control is None or not control.leak:
         return "The attacks did not break the control."
     reasons = list(own.caveats)

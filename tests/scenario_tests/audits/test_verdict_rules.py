@@ -86,6 +86,8 @@ def test_chosen_weights_have_a_verdict_of_their_own():
     results = portfolio() + portfolio([None], psnr=90, size=8, crafted=True)
     assert verdict(results)["verdict"] == "resisted this attack"
     assert verdict(results, question="crafted_content")["verdict"] == "leaks"
+    failed = portfolio(size=8, crafted=True)
+    assert verdict(failed, results, "crafted_content")["verdict"] == "inconclusive"
 
 
 def test_attacks_and_kinds_of_message_share_the_luck(register):
