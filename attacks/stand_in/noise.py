@@ -20,8 +20,9 @@ class Span:
     basis: Tensor
 
     def removed(self, tensor: Tensor) -> Tensor:
-        columns = _columns(tensor, self.axis)
-        return self._as(tensor, columns - self.basis @ (self.basis.T @ columns))
+        # Noise that dwarfs the update would leave its own rounding behind in single precision.
+        columns = _columns(tensor, self.axis).double()
+        return self._as(tensor, columns - self.basis @ (self.basis.T @ columns)).to(tensor)
 
     def complete(self, is_sent: Tensor) -> Tensor:
         """The entries of the columns that arrived whole. Only those can be cleaned."""
@@ -121,7 +122,7 @@ def _span(held_out: Tensor, draws: list[Tensor]) -> Span | None:
         strongest = columns.norm(dim=0).argsort(descending=True)[:_MOST_COLUMNS]
         vectors, values, _ = torch.linalg.svd(columns[:, strongest].double(), full_matrices=False)
         floor = values.median().clamp(min=1e-6 * values[0])
-        span = Span(axis, vectors[:, values > _GAP * floor].to(held_out))
+        span = Span(axis, vectors[:, values > _GAP * floor])
         if span.removed(held_out).norm() < held_out.norm() / 10:
             found.append(span)
     return min(found, key=lambda span: span.basis.shape[1] / len(span.basis), default=None)
