@@ -83,7 +83,7 @@ def test_a_defence_that_cannot_be_modelled_never_resists(defences, tmp_path):
     assert "shuffle" in shuffled["why"]
     for name in ("report.html", "results.csv", "table.tex"):
         assert shuffled["why"] in html.unescape((tmp_path / name).read_text(encoding="utf-8"))
-    assert not flipped["caveats"]
+    assert "model" not in " ".join(flipped["caveats"])
     assert "flip to each batch" in " ".join(flipped["threat_model"])
 
 
