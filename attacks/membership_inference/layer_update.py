@@ -55,9 +55,12 @@ class LayerUpdate:
         return (along.sum((0, 2, 3)) / energy.sqrt()).where(energy > 0, 0)
 
     def shares(self, rows: Tensor) -> Tensor:
-        """Proportional to the share of each whitened input that lies in the update's row space."""
+        """Proportional to the share of each `A^-1 a` that lies in the update's row space.
+
+        Pure noise gives every input the same law, so it cannot favour a client's kind of input.
+        """
         solved, errors = self._regress(rows)
-        energy = (solved * rows).sum(1)
+        energy = solved.square().sum(1)
         within = (self._errors.solve(errors[None])[0] * errors).sum(1)
         return (within / energy).where(energy > 0, 0)
 
