@@ -51,8 +51,8 @@ def messages(
             torch.manual_seed(victim)
             federation.training.run(after, examples)
             known = examples.description(), federation.training
-            channel = harness.Channel(**case.channel)
-            sent.append(harness.Observation.from_weights(model, after, *known, channel=channel))
+            sending = {"channel": harness.Channel(**case.channel), "seed": victim}
+            sent.append(harness.Observation.from_weights(model, after, *known, **sending))
         yield harness.Observation.from_sum(sent) if case.summed > 1 else sent[0], trial
 
 
