@@ -72,8 +72,14 @@ class Explanation:
         with borrowed_torch_generator(0, self._device):
             unsent = Replay(seen, model=self._model).unsent(self._truth)
         origin = fingerprint(trainable_parameters(seen.model))
-        payload, _ = seen.channel.send(joined(unsent, seen.extras), origin=origin, seed=0)
-        by_channel = float(norm(self._residuals(replace(seen, payload=payload), self._truth)))
+        sent = (
+            seen.channel.send(joined(unsent, seen.extras), origin=origin, seed=seed)[0]
+            for seed in (0, 1)
+        )
+        one, other = (replace(seen, payload=payload) for payload in sent)
+        # What two draws have in common is no noise, but a stand-in's error.
+        by_draws = norm({name: t - other.update[name] for name, t in one.update.items()})
+        by_channel = min(float(norm(self._residuals(one, self._truth))), float(by_draws))
         return missed <= math.hypot(FAR_BETTER * by_channel, allowed)
 
     @torch.no_grad()

@@ -19,6 +19,7 @@ from .declarations import is_as_declared
 from .inverses import Inverse
 from .made_up import made_up_update
 from .noise import AdditiveNoise, additive_noise
+from .patterns import pattern_in
 from .remainder import UNKNOWN, Kind, Remainder, measure
 from .rest import ON_UPDATE, Rest
 from .search import best_solution, solved
@@ -138,16 +139,19 @@ class Undoing:
         if noise is None:
             self._take_map(run, is_drawn, own)
         else:
-            self._take_noise(noise)
+            spanned = [span is not None for span in noise.spans]
+            self._take_noise(noise, pattern_in(run, layout, probe, spanned))
             self._take_map(lambda vector, draw: noise.signal(vector), False, None)
 
-    def _take_noise(self, noise: AdditiveNoise) -> None:
+    def _take_noise(self, noise: AdditiveNoise, pattern: str | None) -> None:
         if any(noise.spans):
             self._take_span(noise)
         if noise.std.any():
             std = float(noise.std.double().square().mean().sqrt())
             self.rest.derive(
-                lambda v, draw: v + noise.std * self.layout.noise(draw), Distortion(noise=std)
+                lambda v, draw: v + noise.std * self.layout.noise(draw),
+                Distortion(noise=std),
+                obstacle=pattern and f"its noise {pattern}, so it may be possible to filter it out",
             )
             self.notes.append(f"It took what {self.rest.source} adds for noise of {std:.2g}.")
 
