@@ -11,6 +11,7 @@ from harness.observation import Observation
 from meta import Params
 
 from ..membership_inference.attack import answer
+from ..membership_inference.defended import within_steps
 from ..membership_inference.kind import kind_of
 from ..membership_inference.roc import chance_of, summary
 from ..modality import NotApplicableError
@@ -48,7 +49,8 @@ class Membership(Audit):
             found = answer(observation, pairs[0], pairs[1], links=True)
         except InputError as reason:
             raise NotApplicableError(str(reason)) from reason
-        return found, [*unmodelled(observation), *_unread(observation, found.used)]
+        missed = [*within_steps(observation), *_unread(observation, found.used)]
+        return found, [*unmodelled(observation), *missed]
 
     def score(self, case: Case) -> Finding:
         key = under_prefix(MEMBERSHIP, case.truth)
@@ -63,7 +65,8 @@ class Membership(Audit):
         chance = chance_of([details])
         if details["auc"] < 0.5 and chance > 1 - _SURE:
             caveats = [*caveats, "Members scored lower than luck explains, which also marks them."]
-        return Finding(details["auc"], 0.5, chance < _SURE, " ".join(caveats) or None, details)
+        caveat = None if chance < _SURE else " ".join(caveats) or None
+        return Finding(details["auc"], 0.5, chance < _SURE, caveat, details)
 
     def leaks(self, series: Series) -> bool:
         """Whether luck would seldom rank members so high, in all the messages or in the best."""

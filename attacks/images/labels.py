@@ -29,8 +29,8 @@ from meta import Params
 
 from ..distortion import distortion_of
 from ..replay import BareReplay
-from ..stand_in import derivation, undone
-from ..steps import as_one_step, is_linear, step_count
+from ..stand_in import undone_over_steps
+from ..steps import is_linear, step_count
 from .gradients import mean_gradient, rounding_error, unshifted_update
 from .head import Head, find_head
 from .targets import is_cross_entropy
@@ -43,7 +43,7 @@ _TRUST = 0.75
 
 def recover_labels(observation: Observation, inputs: ImageInput) -> Tensor:
     """The batch's labels, sorted. Raises `InputError` where the update cannot be read for them."""
-    observation = _readable(observation)
+    observation = undone_over_steps(observation)
     head = find_head(observation.model, inputs)
     if head is None:
         raise InputError("The labels cannot be read: no linear layer makes the model's logits.")
@@ -55,16 +55,6 @@ def recover_labels(observation: Observation, inputs: ImageInput) -> Tensor:
     with borrowed_torch_generator(0, like.device), torch.no_grad():
         counts = _Reader(observation, inputs, head).counts()
     return torch.arange(head.classes).repeat_interleave(counts).to(like.device)
-
-
-def _readable(observation: Observation) -> Observation:
-    """A public map of each step's gradient is about the same map of their sum, and undone there."""
-    observation = undone(observation)
-    if any(defence.overrides("defend_gradient") for defence in observation.channel.defences):
-        derived = derivation(as_one_step(observation))
-        if derived.message is not None and derived.forwards:
-            return derived.message
-    return observation
 
 
 def _names(head: Head) -> set[str]:

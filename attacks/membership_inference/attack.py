@@ -1,5 +1,6 @@
 """Score candidates, whatever their kind."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ from harness.observation import Observation
 
 from ..modality import NotApplicableError
 from ..replay import check_replayable
-from ..stand_in import undone
+from ..stand_in import undone_over_steps
 from . import images, nodes, whole_graphs  # noqa: F401
+from .defended import batch_stage
 from .kind import Answer, kind_of
 
 
@@ -52,12 +54,13 @@ def answer(observation: Observation, candidates: Any, public: Any, links: bool =
     for name, tensor in observation.update.items():
         if not tensor.isfinite().all():
             raise InputError(f"The update of {name!r} holds NaN or infinity.")
-    kind = kind_of(observation.inputs)(undone(observation))
+    kind = kind_of(observation.inputs)(undone_over_steps(observation))
     asked, known = kind.shown(candidates, "candidates"), kind.shown(public, "public")
     if len(known) < 2:
         raise InputError(f"public must hold at least 2 examples, and holds {len(known)}.")
     with borrowed_torch_generator(0, asked.device), torch.no_grad():
-        found = kind.answer(asked, known, links)
+        stage = batch_stage(observation, known)
+        found = kind.answer(replace(asked, stage=stage), replace(known, stage=stage), links)
     if not found.used:
         raise NotApplicableError(
             "Membership is read from the weights of dense and convolutional layers, and the "

@@ -10,6 +10,8 @@ from torch import Tensor
 from harness.core.errors import InputError
 from meta.params import Batch
 
+Stage = Callable[[Any, Tensor], Batch]
+
 
 @dataclass(frozen=True, eq=False)
 class Shown:
@@ -18,6 +20,7 @@ class Shown:
     Attributes:
         feed: From rows of `inputs` to what the model takes.
         order: The rows in use.
+        stage: What the client's defences do to a batch.
     """
 
     inputs: Tensor
@@ -25,6 +28,7 @@ class Shown:
     feed: Callable[[Tensor], Any]
     device: torch.device
     order: Tensor
+    stage: Stage | None = None
 
     def __len__(self) -> int:
         return len(self.order)
@@ -34,7 +38,8 @@ class Shown:
 
     def batch(self, cut: slice) -> Batch:
         rows = self.order[cut]
-        return self.feed(self.inputs[rows]), self.targets[rows].to(self.device)
+        batch = self.feed(self.inputs[rows]), self.targets[rows].to(self.device)
+        return self.stage(*batch) if self.stage else batch
 
 
 def as_tensor(value: Any, what: str) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from harness.observation import Observation
 
 from ..derived import Derived
+from ..steps import as_one_step
 from .in_steps import InSteps
 from .trials import Map
 from .undoing import Undoing
@@ -39,6 +40,19 @@ def undone(observation: Observation) -> Observation:
     a message is for attacks to read, and cannot be saved.
     """
     return derivation(observation).message or observation
+
+
+def undone_over_steps(observation: Observation) -> Observation:
+    """`undone`, for an attack that reads the update and replays no step.
+
+    A public map of each step's gradient is about the same map of their sum, and is undone there.
+    """
+    observation = undone(observation)
+    if any(defence.overrides("defend_gradient") for defence in observation.channel.defences):
+        derived = derivation(as_one_step(observation))
+        if derived.message is not None and derived.forwards:
+            return derived.message
+    return observation
 
 
 def unmodelled(observation: Observation) -> list[str]:

@@ -11,6 +11,7 @@ from torch import nn
 import attacks
 import harness
 from attacks.membership_inference.attack import answer
+from attacks.membership_inference.defended import within_steps
 from harness import Channel, ImageInput, InputError, LocalTraining, Observation, TableInput
 
 MEMBERS, ASKED, ALL = 60, 200, 500
@@ -34,7 +35,7 @@ def rows(count=ALL):
 
 def observed(model, examples, steps=None, loss_fn=F.cross_entropy, **channel):
     steps, after = steps or training(), copy.deepcopy(model)
-    steps.run(after, examples, loss_fn=loss_fn)
+    steps.run(after, examples, loss_fn=loss_fn, defences=channel.get("defences", ()))
     known = {"loss_fn": loss_fn, "channel": Channel(**channel)}
     return Observation.from_weights(model, after, examples.description(), steps, **known)
 
@@ -72,6 +73,24 @@ class Flip(harness.Defence):
 )
 def test_rows_are_found_through_optimizers_and_channels(settings, least):
     assert auc(mlp(), rows(), **settings) > least
+
+
+class FlipEachStep(harness.Defence):
+    def defend_gradient(self, gradient, step):
+        return Flip().apply(gradient, step.generator)
+
+
+class Recode(harness.Defence):
+    def defend_batch(self, inputs, targets, generator):
+        return inputs.flip(0, 1), (targets.flip(0) + 1) % 4
+
+
+@pytest.mark.parametrize("defence", [FlipEachStep(), Recode()], ids=["gradient", "batch"])
+def test_a_public_map_within_the_steps_hides_no_member(defence):
+    model, examples = mlp(), rows()
+    seen = observed(model, examples.subset(slice(MEMBERS)), defences=[defence])
+    assert roc_auc_score(IS_MEMBER, attacks.membership(seen, *pairs(examples))) > 0.97
+    assert "does not replay" in within_steps(seen)[0]
 
 
 def weighted(outputs, targets):
