@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -16,10 +16,11 @@ from ..aggregation.aggregator import AGGREGATORS
 from ..core.randomness import derive_seed
 from ..core.registry import Component, SettingError
 from ..flower.aggregator import from_object
-from .canaries import Canaries, CanaryRounds
+from .canaries import Canaries, CanaryRounds, Trial
+from .central import PrivateMean
 from .epsilon import epsilon as accounted
 from .epsilon import noise_for, renyi_epsilon
-from .signal import CONFIDENCE, Signal, repeats_noise, responses, without_noise
+from .signal import CONFIDENCE, Signal, repeats_noise, responses, share_noise, without_noise
 
 _ROUNDS = 4
 _FEWEST_REPEATS, _MOST_REPEATS, _MOST_REPLIES = 4, 32, 10_000
@@ -91,7 +92,10 @@ def check_epsilon(
     aggregator = from_object(aggregator) or AGGREGATORS.resolve(aggregator)
     with _quiet_flower():
         stage = CanaryRounds(aggregator, _floats(weights), claim.clients, claim.clients_per_round)
-        return _verdict(claim, _measure(claim, stage))
+        found = _measure(claim, stage)
+    # Its seed is the run's, which the run's own guarantee already takes for a secret.
+    is_own = isinstance(aggregator, PrivateMean)
+    return _verdict(claim, replace(found, has_fixed_seed=False) if is_own else found)
 
 
 class _Claim(Component):
@@ -133,6 +137,7 @@ class _Findings:
         huge: Of one a thousand times as long.
         heavy: Of a long one from a client with ten times the examples.
         noiseless: The tensors that had no noise.
+        has_fixed_seed: Whether the noise stayed the same when the global generators did not.
     """
 
     overall: Signal
@@ -142,6 +147,7 @@ class _Findings:
     heavy: Signal
     noiseless: list[str]
     repeats_noise: bool
+    has_fixed_seed: bool
 
     @property
     def is_unclipped(self) -> bool:
@@ -168,7 +174,9 @@ def _measure(claim: _Claim, stage: CanaryRounds) -> _Findings:
         (Canaries(count, 10 * claim.clip, weight=10), [1]),
     ]
     repeats: list[list[np.ndarray]] = []
+    trials: list[Trial] = []
     while True:
+        earlier = trials
         seed = derive_seed(claim.seed, "check", len(repeats))
         trials = [stage.trial(canaries, played, seed) for canaries, played in probes]
         repeats.append([responses(t) / c.count for t, (c, _) in zip(trials, probes, strict=True)])
@@ -185,6 +193,7 @@ def _measure(claim: _Claim, stage: CanaryRounds) -> _Findings:
             heavy=Signal.of(heavy),
             noiseless=np.array(stage.names)[without_noise(trials[0])].tolist(),
             repeats_noise=repeats_noise(trials[0]),
+            has_fixed_seed=share_noise(earlier[0], trials[0]),
         )
         is_precise = found.overall.high - found.overall.low <= 2 * _PRECISION * found.overall.value
         is_spent = len(repeats) == _MOST_REPEATS or sum(stage.picked) > _MOST_REPLIES
@@ -235,6 +244,11 @@ def _verdict(claim: _Claim, found: _Findings) -> EpsilonCheck:
                 "The estimate is below the claim. Either there is more noise than it needs, or "
                 "some is spent where canaries do not look, as on the count behind an adaptive clip."
             )
+    if found.has_fixed_seed and not found.is_unbounded:
+        caveats.append(
+            "The noise is the same in every run, so no epsilon holds against anyone who knows the "
+            "seed that the aggregator draws it from."
+        )
     if found.weighs_examples:
         caveats.append(
             "Clients count by their examples, so one with more than the average has a larger "

@@ -66,6 +66,12 @@ def repeats_noise(trial: Trial) -> bool:
     return bool((factor.diagonal() < 0.05 * np.linalg.norm(factor, axis=1)).any())
 
 
+def share_noise(one: Trial, other: Trial) -> bool:
+    """Whether their first rounds have the same noise."""
+    first, second = one.control[0].ravel(), other.control[0].ravel()
+    return bool(first @ second > 0.99 * np.linalg.norm(first) * np.linalg.norm(second))
+
+
 def _noise_factor(control: np.ndarray) -> np.ndarray:
     return np.linalg.cholesky(np.cov(control) + 1e-8 * np.eye(len(control)))
 

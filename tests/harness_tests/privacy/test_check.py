@@ -235,3 +235,15 @@ def test_an_aggregator_that_needs_the_true_shapes_is_told_why_it_failed():
 
     with pytest.raises(RunError, match="resized"):
         check(ours(cls=Shaped))
+
+
+@pytest.mark.parametrize("is_seeded", [False, True])
+def test_noise_that_anyone_can_draw_again_gets_a_caveat(is_seeded):
+    class Strategy(Fixed):
+        def aggregate_train(self, server_round, replies):
+            if is_seeded:
+                np.random.seed(server_round)  # noqa: NPY002
+            return super().aggregate_train(server_round, replies)
+
+    result = check(Strategy(flower.FedAvg(), NOISE, CLIP, COUNT))
+    assert any("knows the seed" in caveat for caveat in result.caveats) == is_seeded
