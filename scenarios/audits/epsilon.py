@@ -5,6 +5,7 @@ import json
 import math
 from contextlib import suppress
 from dataclasses import asdict, fields
+from itertools import chain
 from typing import Any
 
 import torch
@@ -23,8 +24,10 @@ _FILE = "epsilon.json"
 _KEYS = {field.name for field in fields(EpsilonCheck)}
 
 
-def epsilon_check(run: RunFolder) -> dict[str, Any]:
+def epsilon_check(run: RunFolder, overwrite: bool = False) -> dict[str, Any]:
     """Put canary clients to the run's aggregator, rebuilt from its settings. It needs no data.
+
+    A stored result stands, unless `overwrite` is set.
 
     Returns:
         The fields of `EpsilonCheck` as JSON values, with None for an infinite epsilon. Or else
@@ -32,7 +35,7 @@ def epsilon_check(run: RunFolder) -> dict[str, Any]:
     """
     if run.kind != "federation":
         return {"not_applicable": "Only a federation has a central epsilon to check."}
-    if (stored := stored_check(run)) and "not_applicable" not in stored:
+    if not overwrite and (stored := stored_check(run)) and "not_applicable" not in stored:
         return stored
     rows, why = run.rounds(), _why_not(run)
     result = {"not_applicable": why} if why else _checked(run, rows[-1])
@@ -45,9 +48,17 @@ def stored_check(run: RunFolder) -> dict[str, Any] | None:
     with suppress(InputError):  # One that is missing or damaged is measured again.
         stored = read_json(run.path / _FILE, ["run_sha256"])
         is_current = stored.pop("run_sha256") == _fingerprint(run, run.rounds())
-        if is_current and stored.keys() in ({"not_applicable"}, _KEYS):
+        if is_current and stored.keys() in ({"not_applicable"}, _KEYS) and _reads_well(stored):
             return stored
     return None
+
+
+def _reads_well(stored: dict[str, Any]) -> bool:
+    lists = [stored.get(key, []) for key in ("faults", "caveats")]
+    if not all(isinstance(own, list) for own in lists):
+        return False
+    said = stored.get("not_applicable") or stored.get("summary")
+    return all(isinstance(sentence, str) for sentence in chain([said], *lists))
 
 
 def _why_not(run: RunFolder) -> str:

@@ -18,6 +18,7 @@ SEARCH_FAILED = (
     "The true data explains the message far better than anything that the attacks found, so the "
     "search failed where a stronger one may not."
 )
+FEW_BROKEN = "Some messages were broken, but so few that luck may explain it."
 NOT_MODELLED = (
     "Even the true data does not replay to the message, so the attacks could not model the client."
 )
@@ -119,7 +120,7 @@ def _caveats(audit: str, attempts: list[Attempt]) -> list[str]:
     caveats += [f.caveat for attempt in attempts for f in attempt.findings if f.caveat]
     if attempts and audit not in AUDITS:
         caveats.append(f"The verdict of {audit!r} needs its plug-in. Pass that with --plugin.")
-    if not reads_reconstruction(audit) or any(attempt.leaks for attempt in attempts):
+    if any(attempt.leaks for attempt in attempts):
         return caveats
     advantages: dict[tuple[str, str], list[float]] = {}
     for result in results:
@@ -152,7 +153,7 @@ def why_not_resisted(own: Tally, control: Tally | None, results: list[Row]) -> s
         return "The attacks did not break the control."
     reasons = list(own.caveats)
     if own.broken:
-        reasons.insert(0, "Some messages were broken, but so few that luck may explain it.")
+        reasons.insert(0, FEW_BROKEN)
     if own.messages < control.messages:
         reasons.append("Fewer messages were attacked than of the control.")
     alike = by_kind(results)[own.kind]

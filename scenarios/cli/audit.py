@@ -20,7 +20,7 @@ def audit(
     lpips: options.Lpips = False,
     device: Annotated[str, Option(help="Such as cpu or cuda:0.")] = "cpu",
     plugins: options.Plugins = None,
-    overwrite: Annotated[bool, Option("--overwrite", help="Repeat finished attacks.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Repeat finished work.")] = False,
 ) -> None:
     """Say what a run's messages leak (content, labels, membership), and check its epsilon."""
     import scenarios
@@ -44,7 +44,7 @@ def audit(
         )
         is_interrupted = bool(results[-1]["details"].get("interrupted"))
     if not is_interrupted:
-        epsilon_check(run)
+        epsilon_check(run, overwrite)
     section = verdict_section(run)
     print_paragraph(section["opening"])
     for table in section["tables"]:

@@ -6,7 +6,7 @@ from attacks.modality import modality_named
 
 from ..audits.messages import Row, by_kind
 from ..audits.portfolio import attack_names
-from ..audits.verdicts import INCONCLUSIVE, LEAKS, Tally, audit_names, tallies
+from ..audits.verdicts import FEW_BROKEN, INCONCLUSIVE, LEAKS, Tally, audit_names, tallies
 from ..views.formats import MISSING
 from ..views.table import Table
 from ..views.view import Measure, view_named
@@ -42,7 +42,8 @@ def audit_table(results: list[Row]) -> Table:
     rows, notes = [], []
     for own in (own for audit in audit_names(results) for own in tallies(audit, results)):
         text = f"{own.text}{f' {CHOSEN_WEIGHTS}' * own.kind.crafted}"
-        said = filter(None, [own.not_applicable, *own.caveats])
+        is_few = bool(own.broken and not own.leak)
+        said = filter(None, [own.not_applicable, FEW_BROKEN * is_few, *own.caveats])
         notes += [(sentence, f"{own.audit} of {text}") for sentence in said]
         cells = [MISSING] * 3
         if own.attempts:

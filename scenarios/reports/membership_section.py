@@ -19,6 +19,10 @@ from ..views.table import Table
 
 Details = dict[str, Any]
 
+BEATS_EPSILON = (
+    "The membership test did better than the local epsilon allows, so check that the mechanism "
+    "does what it declares."
+)
 _LOWEST_RATE = 1e-3
 
 
@@ -50,6 +54,12 @@ def membership_table(
         most = f"{_most_auc(epsilon, delta or 0):.3f}", f"{most_tpr(epsilon, delta or 0, FPR):.1%}"
         rows.append([f"The most that epsilon {rounded_up(epsilon)} allows", "", "", "", *most])
     return Table("Membership", header, rows, notes)
+
+
+def beats_epsilon(found: list[Details], epsilon: float, delta: float | None) -> bool:
+    """Whether the whole interval of their mean AUC lies above what any test can reach."""
+    _, low, _ = _pooled(found, "auc")
+    return low > _most_auc(epsilon, delta or 0)
 
 
 def roc_figure(

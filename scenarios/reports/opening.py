@@ -2,15 +2,17 @@
 
 from collections.abc import Iterator
 
+from attacks.audits.membership import MEMBERSHIP
 from harness.privacy.epsilon import most_tpr
 
 from ..audits.epsilon import stored_check
-from ..audits.messages import Row
+from ..audits.messages import Kind, Row
 from ..audits.run import CAPTURE_SOME
 from ..audits.verdicts import Tally, audit_names, tallies
 from ..runs.folder import RunFolder
 from ..views.formats import rounded_up
 from .attack_table import figures_of
+from .membership_section import BEATS_EPSILON, beats_epsilon
 
 _SERVERS = {False: "A server that follows the protocol", True: "A server that chooses the weights"}
 _FALSE_POSITIVES = 0.01
@@ -18,7 +20,7 @@ _FALSE_POSITIVES = 0.01
 
 def opening(run: RunFolder, results: list[Row]) -> str:
     """`results` are all of the run's attacks."""
-    return " ".join([*_leaks(run, results), *_guarantees(run)])
+    return " ".join([*_leaks(run, results), *_guarantees(run, results)])
 
 
 def _leaks(run: RunFolder, results: list[Row]) -> Iterator[str]:
@@ -34,11 +36,16 @@ def _leaks(run: RunFolder, results: list[Row]) -> Iterator[str]:
             audits.setdefault(own.audit, []).append(own)
         learned = [_learned(name, own) for name, own in audits.items() if any(t.leak for t in own)]
         asked = [name for name, own in audits.items() if any(t.attempts for t in own)]
-        missed = [f"the {name}" for name in asked if not any(t.leak for t in audits[name])]
+        unproven = [name for name in asked if not any(t.leak for t in audits[name])]
+        missed = [f"the {name}" for name in unproven if not any(t.broken for t in audits[name])]
         if learned:
             yield f"{server} learns {_listed(learned, '; ', '; and ')}."
+        who = "It" if learned else server
+        if few := [f"the {name}" for name in unproven if any(t.broken for t in audits[name])]:
+            yield f"{who} found {_listed(few)} of some messages, but of too few to rule out luck."
+            who = "It"
         if missed:
-            who, what = "It" if learned else server, _listed(missed, last=" or ")
+            what = _listed(missed, last=" or ")
             yield f"{who} was not shown to learn {what}, which is no proof that it cannot."
         for name in (name for name in audits if name not in asked and not crafted):
             yield f"The audit of {name} does not apply. {audits[name][0].not_applicable}"
@@ -56,7 +63,7 @@ def _learned(audit: str, kinds: list[Tally]) -> str:
     return f"the {audit} from {_listed(sources, ', from ', ' and from ')}"
 
 
-def _guarantees(run: RunFolder) -> Iterator[str]:
+def _guarantees(run: RunFolder, results: list[Row]) -> Iterator[str]:
     if run.kind != "federation" or not (rounds := run.rounds()):
         yield "No guarantee was worked out, since these messages are not those of a federation."
         return
@@ -66,6 +73,12 @@ def _guarantees(run: RunFolder) -> Iterator[str]:
     else:
         allowed = _allowed(last["epsilon"], last["delta"], last["privacy_unit"])
         yield f"Against the server, {allowed}"
+        arrived = (own for own in tallies(MEMBERSHIP, results) if own.leak and not own.kind.probe)
+        tests = ([finding.details for finding in own.shown.findings] for own in arrived)
+        if any(beats_epsilon(found, last["epsilon"], last["delta"]) for found in tests):
+            yield BEATS_EPSILON
+        if any(Kind.of(result).probe for result in results):
+            yield "That epsilon covers the messages that arrived, and no side message."
     check = stored_check(run) or {}
     if check.get("consistent") is False:
         yield "The central epsilon that the run states does not hold."

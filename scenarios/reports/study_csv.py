@@ -8,7 +8,7 @@ from typing import Any
 from attacks.audits.content import CONTENT
 
 from .study_membership import findings_of
-from .study_tables import Row, caveats_of
+from .study_tables import Row, caveats_of, epsilon_caveats
 
 _INTERVALS = (
     *("accuracy", "personal_accuracy", "bytes_up"),
@@ -47,6 +47,7 @@ def _flat(row: Row) -> Row:
         "central_epsilon": figures.get("central_epsilon"),
         "estimated_epsilon": figures.get("estimated_epsilon"),
         "epsilon_faults": " ".join(figures.get("epsilon_faults", ())),
+        "epsilon_caveats": " ".join(epsilon_caveats(row)),
         "on": row["audits"][CONTENT].get("on"),
         "how": row["audits"][CONTENT].get("how"),
     }

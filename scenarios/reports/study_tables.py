@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from attacks.audits.content import CONTENT
+from attacks.audits.membership import MEMBERSHIP
 
 from ..audits.verdicts import CRAFTED, LEAKS, RESISTED
 from ..views.formats import MISSING, metric, metric_title, rounded_up, size
@@ -12,6 +13,7 @@ from ..views.table import Table
 from ..views.view import Measure, view_named
 from .attack_table import audit_measure, bracketed, grouped
 from .latex import latex_table
+from .membership_section import BEATS_EPSILON, beats_epsilon
 
 Row = dict[str, Any]
 
@@ -92,6 +94,16 @@ def caveats_of(audit: Row) -> list[str]:
     return [text for text in (why, *(o for o in others if o and o not in why)) if text]
 
 
+def epsilon_caveats(row: Row) -> list[str]:
+    """Why a check on either epsilon was not made, or what it leaves in doubt."""
+    figures, tested = row["figures"] or {}, row["audits"].get(MEMBERSHIP, {})
+    caveats = list(figures.get("epsilon_caveats", ()))
+    found = [] if tested.get("is_probe") else [own["details"] for own in tested.get("findings", ())]
+    if found and figures.get("epsilon") is not None and tested["verdict"] == LEAKS:
+        caveats += [BEATS_EPSILON] * beats_epsilon(found, figures["epsilon"], figures["delta"])
+    return caveats
+
+
 def _questions(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(question for row in rows for question in row["audits"]))
 
@@ -121,8 +133,8 @@ def _notes(rows: list[Row]) -> list[str]:
             how = [f"The leak was found with: {own['how']}."] if own.get("how") else []
             title = _title(question).lower()
             said += [(f"{title}: {text}", str(row["cell"])) for text in (*how, *caveats_of(own))]
-        faults = (row["figures"] or {}).get("epsilon_faults", ())
-        said += [(f"epsilon: {fault}", str(row["cell"])) for fault in faults]
+        doubts = *(row["figures"] or {}).get("epsilon_faults", ()), *epsilon_caveats(row)
+        said += [(f"epsilon: {doubt}", str(row["cell"])) for doubt in doubts]
     return [f"Cell{'s' * (len(own) > 1)} {', '.join(own)}, {t}" for t, own in grouped(said).items()]
 
 

@@ -89,7 +89,10 @@ def _costs(histories: list[list[Row]]) -> Row:
 
 def _checked_epsilon(outcomes: dict[Job, Outcome]) -> Row:
     checks = [one.epsilon_check for one in outcomes.values() if "estimated" in one.epsilon_check]
+    unchecked = (one.epsilon_check.get("not_applicable") for one in outcomes.values())
+    caveats = [*filter(None, unchecked), *(said for check in checks for said in check["caveats"])]
     return {
+        "epsilon_caveats": list(dict.fromkeys(caveats)),
         "estimated_epsilon": _mean([check["estimated"] for check in checks]) if checks else None,
         "epsilon_faults": list(dict.fromkeys(f for check in checks for f in check["faults"])),
     }

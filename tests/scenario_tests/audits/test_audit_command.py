@@ -4,10 +4,12 @@ import html
 import json
 
 import pytest
+import torch
 
 import attacks
 import harness
 import scenarios
+from harness.channel.defences import GaussianNoise
 
 SMALL = {"model": {"name": "mlp", "widths": [64]}, "clients": 10, "rounds": 1}
 
@@ -52,6 +54,28 @@ def test_strong_noise_leaks_nothing_and_is_not_called_private(command, tmp_path)
     assert "was not shown to learn the content" in said
     assert "no proof" in said
     assert "Against the server, each client has an epsilon of 0.7" in said
+
+
+def test_an_epsilon_that_the_membership_test_beats_is_doubted(command, tmp_path, register):
+    class Seeded(GaussianNoise):
+        def apply(self, update, generator):
+            return super().apply(update, torch.Generator().manual_seed(0))
+
+        distortion, privacy_event = GaussianNoise.distortion, GaussianNoise.privacy_event
+
+    register(harness.DEFENCES, seeded=Seeded)
+    defences = ["clip", {"name": "seeded", "std": 10}]
+    capture = {"rounds": [1], "probes": [1]}
+    said = audited(command, tmp_path, max_examples=16, defences=defences, capture=capture)
+    assert "covers the messages that arrived, and no side message" in said
+    assert "epsilon of 0.7" in said
+    assert "did better than the local epsilon allows" in said
+
+
+def test_labels_that_were_all_found_are_not_passed_over(command, tmp_path):
+    said = audited(command, tmp_path, max_examples=1, capture={"rounds": [1]})
+    assert "found the labels of some messages, but of too few to rule out luck" in said
+    assert "luck may explain it" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_a_run_with_no_messages_still_has_its_epsilon_checked(command, tmp_path):

@@ -41,6 +41,15 @@ def test_it_is_measured_once_changes_nothing_and_lapses_with_the_run(tmp_path, m
     )
 
 
+def test_it_is_measured_again_on_request_or_if_its_record_is_damaged(tmp_path):
+    run, file = scenarios.federate(tiny(**PRIVATE, rounds=1), tmp_path), tmp_path / "epsilon.json"
+    result, stored = epsilon_check(run), json.loads(file.read_text())
+    file.write_text(json.dumps(stored | {"caveats": None}))
+    assert stored_check(run) is None
+    file.write_text(json.dumps(stored | {"summary": "Of older code."}))
+    assert epsilon_check(run, overwrite=True) == result
+
+
 @pytest.mark.parametrize(("share", "fault"), [(0.25, "too small"), (0, "is missing")])
 def test_a_fault_in_the_mechanism_is_found(tmp_path, monkeypatch, share, fault):
     monkeypatch.setattr(central, "noised", lambda t, std, stream: noised(t, share * std, stream))

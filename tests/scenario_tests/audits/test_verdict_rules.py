@@ -69,6 +69,18 @@ def test_one_attack_that_fits_as_well_as_the_truth_clears_the_search():
     assert verdict(stuck + portfolio(ROLES[2:]))["why"] is None
 
 
+def test_a_failed_search_also_leaves_an_audit_with_its_own_attack_open():
+    def tested(results, auc):
+        details = {"auc": auc, "members": 100, "non_members": 100, "null_variance": 0.002}
+        finding = results[0]["audits"]["content"] | {"details": details}
+        return [r | {"audits": {"membership": finding}} for r in results]
+
+    control = tested(portfolio([None]), 0.9)
+    assert verdict(tested(portfolio([None]), 0.5), control, "membership")["why"] is None
+    stuck = tested(portfolio([None], explanation={"truth_advantage": 5}), 0.5)
+    assert "search failed" in verdict(stuck, control, "membership")["why"]
+
+
 def test_a_further_attack_decides_the_verdict_and_not_the_figure():
     said = verdict(portfolio(ROLES[:2]) + portfolio(ROLES[2:], psnr=50))
     assert (said["verdict"], said["how"]) == ("leaks", "labels granted")

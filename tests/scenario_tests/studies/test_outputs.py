@@ -12,6 +12,7 @@ from scipy import optimize, stats
 from small_study import NASTY
 
 import scenarios
+from scenarios.reports.study_csv import as_csv
 from scenarios.reports.study_tables import as_latex, study_table
 
 
@@ -92,3 +93,5 @@ def test_local_and_central_epsilon_stand_apart(tmp_path):
         text = (tmp_path / file).read_text(encoding="utf-8")
         assert "holds against the server" in text
         assert "nothing against the server" in text
+    rows[0]["figures"]["epsilon_caveats"] = ["Canary clients cannot tell."]
+    assert all("clients cannot tell" in write(rows) for write in (as_latex, as_csv))
