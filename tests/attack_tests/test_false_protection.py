@@ -67,6 +67,7 @@ def test_a_false_declaration_is_seen_through(channel):
     [
         (lambda t, g: drawn(t, g).sign(), "few values"),
         (lambda t, g: drawn(t, g) * (drawn(t, g) > 0) * 2**0.5, "spares some"),
+        (lambda t, g: drawn(t, g) * (drawn(t, g) > -2), "spares some"),
         (lambda t, g: drawn(t, g) / drawn(t, g), "far weaker"),
         (of_rank_one, "correlated"),
         (drawn, None),
