@@ -1,6 +1,7 @@
 """Attack a run's observations, and score each result where the truth is at hand."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
@@ -116,7 +117,8 @@ def _examine(
     overwrite: bool,
     may_refuse: bool,
 ) -> dict[str, Any]:
-    with closing(job):
+    # A further attack's warnings are about settings that the user did not choose.
+    with closing(job), warnings.catch_warnings(action="ignore" if "role" in job.settings else None):
         result, found = (None if overwrite else job.finished()) or job.attack(report, may_refuse)
         report(1)
         guesses = {}

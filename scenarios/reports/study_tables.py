@@ -130,7 +130,7 @@ def _notes(rows: list[Row]) -> list[str]:
     said = []
     for row in rows:
         for question, own in row["audits"].items():
-            how = [f"The leak was found with: {own['how']}."] if own.get("how") else []
+            how = [f"It leaks from {own['how']}."] if own.get("how") else []
             title = _title(question).lower()
             said += [(f"{title}: {text}", str(row["cell"])) for text in (*how, *caveats_of(own))]
         doubts = *(row["figures"] or {}).get("epsilon_faults", ()), *epsilon_caveats(row)

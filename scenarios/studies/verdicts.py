@@ -47,10 +47,11 @@ class Evidence:
         return next(alike, None)
 
     def most_telling(self, question: str) -> Tally | None:
-        """Messages that really arrived if those leak, and otherwise the kind that leaks most."""
+        """The kind that leaks most. An audit that suits any size prefers those that arrived."""
         known = self.questions.get(question, [])
         if leaking := [own for own in known if own.leak]:
-            return max(leaking, key=lambda own: (not own.kind.probe, _margin(own.shown)))
+            real = [t for t in leaking if not (t.kind.probe or reads_reconstruction(t.audit))]
+            return max(real or leaking, key=lambda own: _margin(own.shown))
         return next((own for own in known if own.attempts), next(iter(known), None))
 
     def shown(self, question: str, control: "Evidence") -> Tally | None:
@@ -63,14 +64,15 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
     known, shown = cell.questions[question], cell.shown(question, control)
     whys = {own: _why(question, own, cell, control) for own in known}
     leaking = [own for own in known if own.leak]
-    leak = shown if shown in leaking else next(iter(leaking), None)
+    leak = next(iter(leaking), None)
     why = None
     if leak is None:
         decisive = [own for own in control.questions.get(question, ()) if own.leak]
         ours = [cell.like(question, own) for own in decisive] or [shown]
         reasons = (whys[own] if own else _failure(cell, control) or _MISSING for own in ours)
         why = " ".join(dict.fromkeys(filter(None, reasons))) or None
-    how = [leak.text if leak is not shown else "", leak.shown.name] if leak else []
+    is_plain = sum(bool(own.attempts) for own in known) == 1 and not (leak and leak.shown.name)
+    how = [own.text + (f" ({own.shown.name})" if own.shown.name else "") for own in leaking]
     first = shown.attempts[0] if shown and shown.attempts else None
     return {
         "measure": shown.measure if shown else "",
@@ -81,7 +83,7 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
         "not_applicable": shown.not_applicable if shown else None,
         "caveats": shown.caveats if shown else [],
         "verdict": _verdict(leak, why),
-        "how": ", ".join(filter(None, how)) or None,
+        "how": None if is_plain else " and from ".join(how) or None,
         "why": why,
         "is_probe": bool(shown and shown.kind.probe),
         # A reconstruction's are in the row's other figures.

@@ -83,7 +83,7 @@ def test_a_failed_search_also_leaves_an_audit_with_its_own_attack_open():
 
 def test_a_further_attack_decides_the_verdict_and_not_the_figure():
     said = verdict(portfolio(ROLES[:2]) + portfolio(ROLES[2:], psnr=50))
-    assert (said["verdict"], said["how"]) == ("leaks", "labels granted")
+    assert (said["verdict"], said["how"]) == ("leaks", "messages that arrived (labels granted)")
     assert said["figure"]["mean"] == 12
 
 
