@@ -18,7 +18,7 @@ from attacks.stand_in import unmodelled
 from harness.channel.channel import Channel
 from harness.channel.messages import joined
 from harness.channel.payload import fingerprint
-from harness.core.errors import InputError
+from harness.core.errors import InputError, RunError
 from harness.core.randomness import borrowed_torch_generator, derive_seed
 from harness.core.storage import FORMAT_VERSION
 from harness.models.state import trainable_parameters
@@ -72,7 +72,7 @@ class AttackJob:
         return result, found
 
     def attack(self, progress: Callable[[float], None], may_refuse: bool) -> Record:
-        """With `may_refuse`, an attack that cannot take this message gives its reason."""
+        """With `may_refuse`, an attack that refuses this message, or diverges, gives its reason."""
         observation = self.observation()
         if self._is_compared:
             check_has_channel(observation.channel)
@@ -87,7 +87,7 @@ class AttackJob:
                 method=self._method,
                 progress=progress,
             )
-        except InputError as reason:
+        except (InputError, RunError) as reason:
             if not (may_refuse or isinstance(reason, NotApplicableError)):
                 raise
             outcome["not_applicable"] = str(reason)

@@ -66,7 +66,7 @@ def audit(
         progress: Show a progress bar.
         portfolio: Where the content does not leak, go on to a scale-invariant attack, and then to
             one that is granted the labels. Their results name that under `["settings"]["role"]`.
-            A message that an attack refuses, as for its size, then gets the reason and no error.
+            A message that an attack refuses or diverges on then gets the reason, and no error.
     """
     run = run if isinstance(run, RunFolder) else RunFolder(run)
     files = run.observations()

@@ -92,6 +92,16 @@ def test_a_message_too_large_to_attack_gives_the_reason(command, tmp_path, monke
     assert "The audit of content does not apply. The message holds 14" in said
 
 
+def test_an_attack_that_diverges_leaves_the_other_audits_standing(command, tmp_path, monkeypatch):
+    def diverge(*_, **__):
+        raise harness.RunError("Every restart ended in NaN.")
+
+    monkeypatch.setattr(attacks, "invert", diverge)
+    said = audited(command, tmp_path, capture={"rounds": [1]})
+    assert "The audit of content does not apply. Every restart ended in NaN." in said
+    assert "learns the membership" in said
+
+
 def test_only_a_run_with_messages_of_its_own_is_taken(refused, tmp_path):
     assert "not a run folder" in refused("audit", tmp_path)
     assert "seconds" in refused("audit", tmp_path, "--seconds", 0)
