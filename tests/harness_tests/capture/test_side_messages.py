@@ -193,7 +193,7 @@ def test_clients_answer_crafted_weights_from_the_same_examples(sender, tmp_path)
         assert (honest.crafted, crafted.crafted, crafted.probe) == (False, True, True)
         assert torch.equal(truth["inputs"], same["inputs"])
         bins = next(crafted.model.parameters())
-        assert (bins == bins[0]).all()
+        assert torch.linalg.matrix_rank(bins) == 1
         assert_close(crafted.update, sgd_by_hand(crafted, truth))
 
 

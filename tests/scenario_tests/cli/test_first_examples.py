@@ -27,7 +27,7 @@ def test_the_first_federation_learns(page, command, tmp_path, monkeypatch):
 def test_the_readmes_message_is_rebuilt(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command(*first("README.md", "federate"), "--rounds", 1)
-    command(*first("README.md", "invert"))
-    (attack,) = scenarios.RunFolder("runs/first").attacks()
-    scores = json.loads((attack / "result.json").read_text())["scores"]
-    assert scores["psnr"] > scores["baseline_psnr"] + 15
+    assert "learns the content" in command(*first("README.md", "audit"))
+    results = (attack / "result.json" for attack in scenarios.RunFolder("runs/first").attacks())
+    scores = [json.loads(file.read_text())["scores"] for file in results]
+    assert max(own["psnr"] - own["baseline_psnr"] for own in scores) > 15

@@ -138,7 +138,7 @@ def test_a_report_names_empty_results(kind, copy_of, refused):
 @pytest.mark.parametrize("file", ["rounds.jsonl", "config.json", "attacks/*/result.json"])
 def test_a_study_names_the_damaged_file_of_a_run(file, harm, originals, copy_of):
     study = copy_of("study")
-    (path,) = study.glob(f"runs/*/{file}")
+    path = min(study.glob(f"runs/*/{file}"))
     HARM[harm](path)
     (row,) = scenarios.study(originals / "study.toml", study)
     assert f"{path} is damaged" in row["failures"]["0"]

@@ -45,7 +45,7 @@ class HeadRow(harness.Defence):
 @pytest.fixture
 def defences(register):
     register(
-        harness.DEFENCES, flip=Flip, shuffle=Shuffle, shrink=Shrink, signs=PublicSigns, row=HeadRow
+        harness.DEFENCES, flip=Flip, shuffle=Shuffle, tenth=Shrink, signs=PublicSigns, row=HeadRow
     )
 
 
@@ -91,7 +91,7 @@ def test_public_maps_leak_with_no_help_from_their_author(defences, tmp_path):
     federation = TINY | {"model": "cnn", "capture": {"count": 1}}
     config = scenarios.StudyConfig(
         federation=federation,
-        grid={"defence": ["shrink", "signs", "row"]},
+        grid={"defence": ["tenth", "signs", "row"]},
         attack={"seconds": None, "method": {"name": "matching", "iterations": 100}},
     )
     rows = scenarios.study(config, tmp_path)
