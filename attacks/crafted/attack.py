@@ -15,8 +15,8 @@ from ..distortion import distortion_of
 from ..ignored import unmodelled_channel, unused_attachments, unused_tensors
 from ..images.features import ITERATIONS
 from ..layers.closed_form import mismatch_of
+from ..layers.dense import DenseLayer, dense_layers
 from ..layers.domain import Domain, domain_of
-from ..layers.first_layer import FirstLayer
 from ..steps import is_linear, replayable, step_count
 from .bins import Bins, Contents
 from .labels import LabelReader
@@ -106,15 +106,15 @@ def _is_undistorted(observation: Observation) -> bool:
     return distortion_of(observation).exact and is_linear(observation)
 
 
-def _first_layer(observation: Observation, domain: Domain, bins: Bins) -> FirstLayer | None:
+def _first_layer(observation: Observation, domain: Domain, bins: Bins) -> DenseLayer | None:
     """The bins' layer, if it takes the examples themselves."""
     with suppress(InputError):
-        first = FirstLayer(observation, domain)
-        return first if first.names == bins.names else None
+        first = next(dense_layers(observation, domain))
+        return first if first.takes_examples and first.names == bins.names else None
     return None
 
 
-def _on_grid(found: Contents, first: FirstLayer) -> Contents:
+def _on_grid(found: Contents, first: DenseLayer) -> Contents:
     """An example's scale rests on one entry of the bias. The data's grid undoes its rounding."""
     origin = first.values(torch.zeros_like(found.features[:1]))
     factors = first.domain.scales_onto_grid(first.values(found.features), origin)
@@ -133,7 +133,7 @@ def _distinct(found: Contents) -> Contents:
 
 def _is_pure(
     found: Contents,
-    first: FirstLayer | None,
+    first: DenseLayer | None,
     displacements: Tensor,
     misfits: Tensor,
     is_precise: bool,

@@ -1,0 +1,103 @@
+"""Checks of a split that a mixture of examples fails."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .dense import DenseLayer
+from .low_rank import LowRank
+from .separation import Split
+
+_MOST_BLUR = 0.05
+"""Five deviations of the noise, so that a certified example's features are within 1%."""
+_STRAY_UNITS = 0.01
+"""Over several steps a unit may open and close again."""
+_FEWEST_OPEN = 0.25
+"""The part of an example's open units that must carry an error. Dropout silences some."""
+
+
+@dataclass(frozen=True, eq=False)
+class Certificate:
+    """What the attacker can tell of a split.
+
+    Attributes:
+        certified: For each row, whether it is surely one example's.
+        is_complete: Whether no search could find a better split.
+        misfit: How much of a typical row lies where a ReLU allows nothing. 0 is a perfect fit.
+    """
+
+    certified: Tensor
+    is_complete: bool
+    misfit: float
+
+    def beats(self, other: "Certificate") -> bool:
+        def rank(one: Certificate) -> tuple[bool, int, float]:
+            return one.is_complete, int(one.certified.sum()), -one.misfit
+
+        return rank(self) > rank(other)
+
+
+def certify(layer: DenseLayer, factors: LowRank, split: Split, steps: int) -> Certificate:
+    """A row is certified by its own zeros or the data's grid, or all are by their errors' zeros."""
+    count, features = layer.domain.count, split.features[:, :-1]
+    is_sound, is_proven = split.blur < _MOST_BLUR, torch.zeros(len(split), dtype=torch.bool)
+    misfits = []
+    if layer.takes_examples:
+        domain, values = layer.domain, layer.values(features)
+        is_sound = torch.tensor([domain.is_possible(one) for one in values.split(1)])
+        is_sound &= factors.residual <= 0.01
+        is_proven = _is_on_grid(layer, values, 1e-4 + 100 * factors.residual)
+    if layer.has_zeros:
+        misfits.append(_share(features, features < 0))
+        if factors.rank > 1:
+            is_positive = ((split.features > 0) | split.absent).all(1)
+            # One feature alone can pin a difference of two examples, so each half must do it.
+            is_odd = torch.arange(split.absent.shape[1]) % 2 == 1
+            odd, even = (factors.features.is_pinned(split.absent & h) for h in (is_odd, ~is_odd))
+            is_proven |= is_positive & odd & even
+    is_whole = count == 1
+    if layer.gates is not None and count > 1:
+        closed = _closed_units(layer, split, steps)
+        misfits.append(_share(split.errors, closed))
+        # One example's features are right only if the errors of all the others are.
+        is_whole = _errors_fit(factors, split, closed, _STRAY_UNITS if steps > 1 else 0.0)
+        is_whole &= bool(is_sound.all()) or not layer.takes_examples
+        is_whole &= factors.rank == count or factors.residual <= 1e-4
+    # Examples whose errors are proportional share one row, and their errors do not show it.
+    certified = is_sound & (is_proven | (is_whole and factors.rank == count))
+    return Certificate(certified, is_whole or bool(certified.all()), max(misfits, default=0.0))
+
+
+def _is_on_grid(layer: DenseLayer, values: Tensor, tolerance: float) -> Tensor:
+    domain = layer.domain
+    # An example with a small error can take up a trace of another, which projecting would hide.
+    is_clean = (values - domain.projected(values)).flatten(1).abs().amax(1) <= tolerance
+    if is_clean.all() and domain.is_unmixed(values):
+        return is_clean
+    return is_clean & torch.tensor([domain.is_unmixed(one) for one in values.split(1)])
+
+
+def _closed_units(layer: DenseLayer, split: Split, steps: int) -> Tensor:
+    """Those that are clearly closed for an example, before the client's steps and after them."""
+    assert layer.gates is not None
+    gates = split.features @ layer.gates.T
+    if steps > 1:
+        gates = gates.maximum(gates - layer.slopes * (split.features @ layer.change.T))
+    margin = (split.blur.clamp(max=_MOST_BLUR) + 1e-5) * gates.square().mean(1).sqrt()
+    return gates < -margin[:, None]
+
+
+def _errors_fit(factors: LowRank, split: Split, closed: Tensor, strays: float) -> bool:
+    """No error passes through a closed ReLU, and the zeros leave each example no freedom."""
+    if ((closed & ~split.silent).sum(1) > strays * closed.sum(1)).any():
+        return False
+    # With one output, two examples' errors cancel wherever their ReLUs agree.
+    is_open, silent = (mask[:, factors.errors.live] for mask in (~closed, split.silent))
+    if ((is_open & ~silent).sum(1) < _FEWEST_OPEN * is_open.sum(1)).any():
+        return False
+    return factors.rank == 1 or bool(factors.errors.is_pinned(split.silent).all())
+
+
+def _share(rows: Tensor, where: Tensor) -> float:
+    return float(((rows * where).norm(dim=1) / rows.norm(dim=1)).nan_to_num(1.0).mean())
