@@ -9,9 +9,11 @@ from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
-from ..attack import Budget
+from ..attack import Attack, Budget, Reconstruction
 from ..layers.domain import Domain, domain_of
+from ..layers.reading import Reading
 from .features import invert_features
+from .onward import onward
 from .size import Footprint
 
 _LEVELS = 255
@@ -53,6 +55,11 @@ class ImageDomain(Domain[ImageInput]):
     ) -> tuple[Tensor, bool]:
         found = invert_features(model, layer, features, self.inputs, budget, iterations)
         return found.pixels, found.interrupted
+
+    def onward(
+        self, observation: Observation, matching: Attack, reading: Reading, start: Reconstruction
+    ) -> Attack:
+        return onward(observation, matching, reading, start)
 
     def check_size(self, observation: Observation) -> None:
         Footprint(observation, self.inputs)

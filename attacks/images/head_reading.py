@@ -6,6 +6,7 @@ examples than classes it has their number as its rank, so only a small mixing ma
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -17,7 +18,8 @@ from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
 from ..distortion import distortion_of
-from ..layers.nonnegative import unmixing
+from ..layers.low_rank import LowRank
+from ..layers.separation import splits
 from ..steps import is_linear
 from .gradients import mean_gradient, unshifted_update
 from .head import Head, find_head, trace
@@ -27,10 +29,7 @@ _TOLERANCE = 0.05
 _BIAS_TOLERANCE = 0.01
 _UNEXPLAINED = 3e-3
 _MOST_UNMIXED = 16
-_MOST_FEATURES_SEARCHED = 4096
-_FAINTEST = 0.2
-"""The most that noise may be, beside the weakest direction that the examples span."""
-_STARTS = 3
+_ROUNDS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,15 +40,18 @@ class HeadReading:
         weight: The name of the head's weight.
         features: What the head took in.
         errors: The prediction less the label.
+        own_errors: Those at the layer of `weight`, where that is not the head.
     """
 
     weight: str
     features: Tensor
     errors: Tensor
+    own_errors: Tensor | None = None
 
     def unmixer(self) -> Tensor:
         """Turns the weight's gradient into the features, and keeps about its length."""
-        errors, features = self.errors.double(), self.features.double()
+        errors = (self.errors if self.own_errors is None else self.own_errors).double()
+        features = self.features.double()
         gain = (errors.T @ features).norm() / features.norm()
         return (gain * torch.linalg.pinv(errors.T)).to(self.errors)
 
@@ -151,14 +153,12 @@ class _Equations:
 
     def _sparse_solutions(self) -> Iterator[Tensor]:
         count = self._inputs.count
-        _, values, rows = torch.linalg.svd(self._gradient, full_matrices=False)
-        if len(values) <= count or not values[count] < _FAINTEST * values[count - 1]:
+        if count >= min(self._gradient.shape) or not self._gradient.any():
             return
-        mixtures, width = values[:count, None] * rows[:count], rows.shape[1]
-        searched = mixtures[:, torch.randperm(width)[:_MOST_FEATURES_SEARCHED]]
-        for _ in range(_STARTS):
-            features = unmixing(searched, float(values[count]) / width**0.5) @ mixtures
-            yield features / features[:, -1:]
+        factors = LowRank.of(self._gradient, count)
+        if factors.rank == count < len(factors.features.live):
+            for split in islice(splits(factors, gates=None, has_zeros=True), _ROUNDS):
+                yield split.features
 
     def _in_training_order(self, features: Tensor, terms: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each step took the examples whose `terms` of the update fit the weights of its time.

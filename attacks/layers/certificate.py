@@ -11,6 +11,7 @@ from .separation import Split
 
 _MOST_BLUR = 0.05
 """Five deviations of the noise, so that a certified example's features are within 1%."""
+_LEGIBLE = 0.1
 _STRAY_UNITS = 0.01
 """Over several steps a unit may open and close again."""
 _FEWEST_OPEN = 0.25
@@ -31,11 +32,14 @@ class Certificate:
     is_complete: bool
     misfit: float
 
-    def beats(self, other: "Certificate") -> bool:
-        def rank(one: Certificate) -> tuple[bool, int, float]:
-            return one.is_complete, int(one.certified.sum()), -one.misfit
+    @property
+    def is_legible(self) -> bool:
+        """Whether most rows are near an example's, if not surely so."""
+        return self.is_complete or self.misfit < _LEGIBLE or bool(self.certified.any())
 
-        return rank(self) > rank(other)
+    def beats(self, other: "Certificate", margin: float = 0.0) -> bool:
+        own = self.is_complete, int(self.certified.sum()), -self.misfit
+        return own > (other.is_complete, int(other.certified.sum()), (margin - 1) * other.misfit)
 
 
 def certify(layer: DenseLayer, factors: LowRank, split: Split, steps: int) -> Certificate:

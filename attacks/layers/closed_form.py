@@ -13,16 +13,18 @@ from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
-from ..replay import Replay
+from ..replay import BareReplay, Replay
 from ..steps import replayable, step_count
 from .domain import domain_of
 from .labels import labels_of
-from .reading import Reading, read_layers
+from .reading import Reading, is_late, read_layers
 
 _REPLAYED = 1e-8
 _SEARCH_FRACTION = 0.5
 _FEATURES_FRACTION = 0.9
 ITERATIONS = 200
+_STAGES = 8
+"""The most sets of weights under which examples are rebuilt."""
 
 
 @ATTACKS.register("spear")
@@ -102,10 +104,35 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
     return Reconstruction(values.cpu(), labels, "closed-form", mismatch, details=details)
 
 
-def _from_features(observation: Observation, reading: Reading, budget: Budget) -> tuple[Tensor, bool]:
-    layer, features = reading.layer, reading.split.features[:, :-1]
-    iterations = 0 if reading.interrupted else ITERATIONS
-    return layer.domain.from_features(observation.model, layer.name, features, budget, iterations)
+def _from_features(
+    observation: Observation, reading: Reading, budget: Budget
+) -> tuple[Tensor, bool]:
+    """Each step's examples met the weights that the steps before it had left."""
+    layer, split, training = reading.layer, reading.split, observation.training
+    domain, steps, size = layer.domain, step_count(observation), len(split)
+    like, labels = next(observation.model.parameters()), None
+    values = like.new_full((domain.count, *domain.inputs.example_shape), 0.5)
+    if training and training.epochs == 1 < steps and not observation.clients and size == len(values):
+        labels = labels_of(observation, layer, values, split)
+        size = size if labels is None else math.ceil(steps / _STAGES) * (training.batch_size or 1)
+    # Without an order to replay, the weights of the middle step stand for all.
+    middle = 0.0 if labels is not None else (steps - 1) / (2 * steps)
+    shift = {name: middle * change for name, change in observation.update.items()}
+    interrupted = reading.interrupted
+    for start in range(0, len(split), size):
+        if start and labels is not None and not interrupted and not is_late(budget):
+            earlier = domain.examples(values[:start], labels[:start].to(like.device))
+            shift = BareReplay(observation).unsent(earlier)
+        model, end = copy_model(observation.model), min(start + size, len(split))
+        for name, change in shift.items():
+            model.get_parameter(name).data -= change.detach()
+        share = (end - start) / (len(split) - start)
+        own = part_of(budget, share, (start / len(split), end / len(split)))
+        values[start:end], is_cut = domain.from_features(
+            model, layer.name, split.features[start:end, :-1], own, 0 if interrupted else ITERATIONS
+        )
+        interrupted |= is_cut
+    return values, interrupted
 
 
 def part_of(budget: Budget, fraction: float, progress: tuple[float, float] = (0, 1)) -> Budget:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,10 @@ from harness.modalities.examples import Examples
 from harness.modalities.inputs import Inputs
 from harness.observation import Observation
 
-from ..attack import Budget
+from ..attack import Attack, Budget, Reconstruction
+
+if TYPE_CHECKING:
+    from .reading import Reading
 
 Described = TypeVar("Described", bound=Inputs)
 
@@ -58,6 +61,12 @@ class Domain(ABC, Generic[Described]):
             f"The layer {layer!r} does not take the {self.inputs.noun} itself, and only images "
             "are rebuilt from features."
         )
+
+    def onward(
+        self, observation: Observation, matching: Attack, reading: "Reading", start: Reconstruction
+    ) -> Attack:
+        """`matching`, made to go on from the examples that `reading` gave, where it can."""
+        return matching
 
     def model_inputs(self, values: Tensor) -> Tensor:
         return self.examples(values, values.new_zeros(len(values))).batch()[0]

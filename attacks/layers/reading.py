@@ -19,8 +19,11 @@ from .separation import Split, splits
 
 MAX_EXAMPLES = 128
 _MOST_RESIDUAL = 0.1
-_PATIENCE = 4
-"""Times the share of the rounds that is one over the rank: how many may pass without progress."""
+_CHEAP_RANK = 4
+"""Up to it a search may use all its rounds without progress. At twice the rank, half of them."""
+_FEWEST_IDLE_ROUNDS = 3
+_GRACE = 1.0
+"""Seconds. A round that is cut short gives nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +66,7 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
         # A later layer is of use only if it gives the whole batch.
         if best is None or found.certificate.is_complete:
             best = found
-        if found.certificate.is_complete or found.interrupted or _is_late(budget):
+        if found.certificate.is_complete or found.interrupted or is_late(budget):
             break
     if best is None:
         raise reasons[0]
@@ -111,17 +114,14 @@ def _search(
     if factors.rank == 1:
         return best
     by_errors, by_features = _sides(layer, factors)
-    guesses = splits(
-        factors, layer.gates if by_errors else None, by_features, lambda: _is_late(budget)
-    )
-    rounds, patience = 0, max(3, _PATIENCE * most // max(factors.rank, 2 * _PATIENCE))
-    last_progress = 0
+    gates = layer.gates if by_errors else None
+    guesses = splits(factors, gates, by_features, lambda: is_late(budget, _GRACE))
+    patience = max(_FEWEST_IDLE_ROUNDS, most * _CHEAP_RANK // factors.rank)
+    rounds = last_progress = 0
     try:
         for split in islice(guesses, most):
             rounds, found = rounds + 1, judged(split)
-            if found.certificate.beats(
-                replace(best.certificate, misfit=0.9 * best.certificate.misfit)
-            ):
+            if found.certificate.beats(best.certificate, margin=0.1):
                 last_progress = rounds
             best = found if found.certificate.beats(best.certificate) else best
             spent = budget.elapsed() / budget.seconds if budget.seconds else 0
@@ -133,8 +133,8 @@ def _search(
     return replace(best, rounds=rounds)
 
 
-def _is_late(budget: Budget) -> bool:
-    return budget.seconds is not None and budget.elapsed() >= budget.seconds
+def is_late(budget: Budget, grace: float = 0.0) -> bool:
+    return budget.seconds is not None and budget.elapsed() >= budget.seconds + grace
 
 
 def _carried_back(found: Reading, steps: int) -> Reading:

@@ -145,12 +145,13 @@ class _Side:
         duals, entries = torch.linalg.inv_ex(found).inverse.T, found @ self._points.T
         if not duals.isfinite().all():
             return found
+        noise = (found @ self._whitening).norm(dim=1, keepdim=True) * self._noise
         if self._is_errors:
             gates = (duals @ self._gates) * (duals @ self._ones).sign()
         else:
-            gates = entries * entries.sum(1, keepdim=True).sign()
+            # Noise lifts half of the zeros, which must weigh as much as the other half.
+            gates = entries * entries.sum(1, keepdim=True).sign() - 3 * noise
         gates = gates / gates.square().mean(1, keepdim=True).sqrt().clamp(min=1e-300)
-        noise = (found @ self._whitening).norm(dim=1, keepdim=True) * self._noise
         variances = (entries**2 + noise**2 + width**2) * ((sharpness * gates).sigmoid() + doubt)
         moments = (variances.reciprocal().to(products) @ products)[:, self._entries].double()
         # In numpy, whose calls cost far less than torch's at these sizes.

@@ -1,5 +1,6 @@
 """The default attack wherever one layer may give the examples away."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,9 +11,18 @@ from ..attack import UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..crafted.attack import CraftedBins
 from ..crafted.bins import find_bins
 from ..steps import replayable
-from .closed_form import ClosedForm, mismatch_of
+from .closed_form import ClosedForm, mismatch_of, part_of, rebuilt
+from .reading import Reading
+from .rest import joined, with_certified, without_certified
 
-_CLOSED_FORM_FRACTION = 0.5
+_MOST_MATCHED = 8
+"""In a larger batch, matching does not catch up with what each example's own features give."""
+_FEWEST_FEATURES = 0.1
+"""For each value of an example. Fewer say less than the gradients of the layers before them."""
+_FEATURES_FRACTION = 0.4
+"""Of the time, where matching follows."""
+_NEAR = 0.05
+"""A mismatch from which matching does better to go on than to start anew."""
 
 
 def strongest(
@@ -23,27 +33,84 @@ def strongest(
     The layer is read as bins if a malicious server crafted it, and else by the closed form.
     """
     is_crafted = observation.crafted or find_bins(observation) is not None
-    solver, key = (CraftedBins(), "crafted") if is_crafted else (ClosedForm(), "closed_form")
-    own = Budget(budget.seconds and _CLOSED_FORM_FRACTION * budget.seconds, None, budget.clock)
     try:
-        solved = solver.run(observation, budget if is_crafted else own, seed)
+        found = (
+            CraftedBins().run(observation, budget, seed)
+            if is_crafted
+            else ClosedForm().read(observation, budget)
+        )
     except InputError as reason:
+        key = "crafted" if is_crafted else "closed_form"
         return _noting(_match(observation, budget, seed, matching), **{key: str(reason)})
-    if solved.details["legible" if is_crafted else "verified"] or solved.details["interrupted"]:
-        budget.report(1)
+    if isinstance(found, Reading):
+        found = _from_reading(observation, found, budget, seed, matching)
+    elif not (found.details["legible"] or found.details["interrupted"]):
+        found = _or_matching(observation, found, budget, seed, matching, "crafted")
+    budget.report(1)
+    return found
+
+
+def _from_reading(
+    observation: Observation, reading: Reading, budget: Budget, seed: int, matching: Attack
+) -> Reconstruction:
+    layer, certificate = reading.layer, reading.certificate
+    if layer.takes_examples:
+        is_enough = certificate.is_complete
+    elif certificate.is_legible or reading.interrupted:
+        share = reading.split.features.shape[1] / math.prod(observation.inputs.example_shape)
+        is_enough = layer.domain.count > _MOST_MATCHED and share >= _FEWEST_FEATURES
+    else:
+        matched = _match(observation, budget, seed, matching)
+        return _noting(matched, closed_form="It did not separate the batch.")
+    is_last = is_enough and certificate.is_complete
+    fraction = 1.0 if is_last else 2 * _FEATURES_FRACTION if is_enough else _FEATURES_FRACTION
+    solved = rebuilt(observation, reading, part_of(budget, fraction))
+    # A defence of the batch leaves the rows in doubt, however well they were separated.
+    is_trusted = solved.details["certified"] == certificate.certified.sum()
+    if solved.details["interrupted"] or (is_last and is_trusted):
         return solved
+    is_subtractable = not certificate.is_complete and _has_labels(solved)
+    if is_subtractable and (rest := without_certified(observation, reading, solved)):
+        try:
+            others = strongest(rest, part_of(budget, 1.0), seed, matching)
+        except KeyboardInterrupt:
+            return _noting(solved, interrupted=True)
+        if _has_labels(others):
+            whole = _measured(observation, joined(solved, others), budget)
+            return whole if whole.mismatch <= solved.mismatch else _as_ended(solved, others)
+    if is_enough and is_trusted:
+        return solved
+    if certificate.certified.all() and solved.mismatch < _NEAR:
+        matching = layer.domain.onward(observation, matching, reading, solved)
+    found = _or_matching(observation, solved, budget, seed, matching, "closed_form")
+    if found.method != solved.method and layer.takes_examples and solved.details["certified"]:
+        return with_certified(found, solved, certificate.certified.nonzero()[:, 0])
+    return found
+
+
+def _or_matching(
+    observation: Observation,
+    solved: Reconstruction,
+    budget: Budget,
+    seed: int,
+    matching: Attack,
+    key: str,
+) -> Reconstruction:
     try:
         matched = _match(observation, budget, seed, matching)
     except KeyboardInterrupt:  # Matching had no guess yet.
         return _noting(solved, interrupted=True)
     # Measured again, since matching may have minimised another distance.
-    if _has_labels(solved) and solved.mismatch < (
-        mismatch_of(replayable(observation, budget.seconds), matched.inputs, matched.labels)
-        if _has_labels(matched)
-        else matched.mismatch
-    ):
-        return _noting(solved, interrupted=matched.details.get("interrupted", False))
+    if _has_labels(solved) and solved.mismatch < _measured(observation, matched, budget).mismatch:
+        return _as_ended(solved, matched)
     return _noting(matched, **{key: "It was not verified, and fitted the update worse."})
+
+
+def _measured(observation: Observation, found: Reconstruction, budget: Budget) -> Reconstruction:
+    if not _has_labels(found):
+        return found
+    replayed = replayable(observation, budget.seconds)
+    return replace(found, mismatch=mismatch_of(replayed, found.inputs, found.labels))
 
 
 def _has_labels(found: Reconstruction) -> bool:
@@ -52,8 +119,11 @@ def _has_labels(found: Reconstruction) -> bool:
 
 
 def _match(observation: Observation, budget: Budget, seed: int, matching: Attack) -> Reconstruction:
-    left = budget.seconds and max(budget.seconds - budget.elapsed(), 1e-3)
-    return matching.run(observation, Budget(left, budget.report, budget.clock), seed)
+    return matching.run(observation, part_of(budget, 1.0), seed)
+
+
+def _as_ended(found: Reconstruction, last: Reconstruction) -> Reconstruction:
+    return _noting(found, interrupted=last.details.get("interrupted", False))
 
 
 def _noting(found: Reconstruction, **details: Any) -> Reconstruction:

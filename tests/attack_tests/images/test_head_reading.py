@@ -13,7 +13,6 @@ import attacks
 from attacks.images.head_reading import read_head
 from attacks.images.labels import recover_labels
 from attacks.images.matching.problem import Problem
-from attacks.layers.nonnegative import unmixing
 from harness import Channel, LocalTraining, Observation
 
 REPEATED = torch.tensor([4, 1, 1, 7, 1, 4])
@@ -36,17 +35,6 @@ def assert_exact(reading, model, seen, images, labels):
     assert sorted(rows.tolist()) == list(range(len(labels)))
     torch.testing.assert_close(reading.features[rows], features, atol=2e-3, rtol=0)
     torch.testing.assert_close(reading.errors[rows], errors, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("noise", [0, 1e-4])
-def test_sparse_sources_are_unmixed(noise):
-    sources = (torch.randn(5, 1500) + torch.randn(1500)).relu().double()
-    mixed = torch.randn(5, 5).double() @ sources + noise * torch.randn(5, 1500)
-    _, values, rows = torch.linalg.svd(mixed, full_matrices=False)
-    mixtures = values[:, None] * rows
-    found = unmixing(mixtures, noise + 1e-12) @ mixtures
-    likeness = torch.cosine_similarity(sources[:, None], found, dim=2)
-    assert likeness.max(1).values.min() > 0.99999
 
 
 @pytest.mark.parametrize("bias", [True, False])
