@@ -14,13 +14,13 @@ from harness.models.copying import copy_model
 
 from ..attack import Budget
 from ..replay import without_randomness
-from .matching.adam import AdamDirections
 from .matching.priors import balancing_weight, roughness_gradient
+from .matching.pyramid import PyramidAdam
 from .soft_pooling import SoftPooling
 
 ITERATIONS = 200
 _TOGETHER = 16
-_RATE = 0.2
+_RATE = 0.3
 _BALANCE = 1.5, 0.3
 """The prior's pull beside the features', at the first step and at the last."""
 _TEMPERATURE = 2.0, 0.02
@@ -85,7 +85,7 @@ def _descend(
     front: "_Front", features: Tensor, pixels: Tensor, misses: Tensor, pace: Iterator[float]
 ) -> None:
     """Improves `pixels` and `misses` in place, so that an interruption loses nothing."""
-    adam, lengths = AdamDirections([pixels]), features.norm(dim=1).clamp(min=1e-30)
+    adam, lengths = PyramidAdam(pixels), features.norm(dim=1).clamp(min=1e-30)
     for progress in pace:
         guess = pixels.detach().requires_grad_()
         temperature = _between(*_TEMPERATURE, progress) if progress < _SOFT_UNTIL else None
@@ -102,7 +102,7 @@ def _descend(
         weights = torch.vmap(balancing_weight, (0, 0, None))(
             fit, prior, _between(*_BALANCE, progress)
         )
-        (step,) = adam([fit + weights.view(-1, 1, 1, 1) * prior])
+        step = adam.direction(fit + weights.view(-1, 1, 1, 1) * prior, coarse=1 - progress)
         pixels.add_(step, alpha=_RATE * (1.01 - progress)).clamp_(0, 1)
         misses.copy_(missed.norm(dim=1))
 

@@ -5,13 +5,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from harness.observation import Observation
+
+from ..steps import step_count
 from .dense import DenseLayer
 from .low_rank import LowRank
 from .separation import Split
 
 _MOST_BLUR = 0.05
 """Five deviations of the noise, so that a certified example's features are within 1%."""
-_LEGIBLE = 0.1
+_LEGIBLE = 0.2
+"""A search that has found nothing leaves a misfit of about a half."""
 _STRAY_UNITS = 0.01
 """Over several steps a unit may open and close again."""
 _FEWEST_OPEN = 0.25
@@ -23,30 +27,33 @@ class Certificate:
     """What the attacker can tell of a split.
 
     Attributes:
-        certified: For each row, whether it is surely one example's.
+        certified: For each row, whether it is surely what the layer took of one example.
         is_complete: Whether no search could find a better split.
+        pinned: How many rows' errors their zeros leave no freedom.
         misfit: How much of a typical row lies where a ReLU allows nothing. 0 is a perfect fit.
     """
 
     certified: Tensor
     is_complete: bool
+    pinned: int
     misfit: float
 
     @property
     def is_legible(self) -> bool:
         """Whether most rows are near an example's, if not surely so."""
-        return self.is_complete or self.misfit < _LEGIBLE or bool(self.certified.any())
+        return self.is_complete or self.misfit < _LEGIBLE
 
     def beats(self, other: "Certificate", margin: float = 0.0) -> bool:
-        own = self.is_complete, int(self.certified.sum()), -self.misfit
-        return own > (other.is_complete, int(other.certified.sum()), (margin - 1) * other.misfit)
+        """By a misfit that is lower by the fraction `margin`, if by nothing else."""
+        own, theirs = ((c.is_complete, int(c.certified.sum()), c.pinned) for c in (self, other))
+        return own > theirs or (own == theirs and self.misfit < (1 - margin) * other.misfit)
 
 
-def certify(layer: DenseLayer, factors: LowRank, split: Split, steps: int) -> Certificate:
+def certify(observation: Observation, layer: DenseLayer, factors: LowRank, split: Split) -> Certificate:
     """A row is certified by its own zeros or the data's grid, or all are by their errors' zeros."""
     count, features = layer.domain.count, split.features[:, :-1]
     is_sound, is_proven = split.blur < _MOST_BLUR, torch.zeros(len(split), dtype=torch.bool)
-    misfits = []
+    misfits, pinned = [], 0
     if layer.takes_examples:
         domain, values = layer.domain, layer.values(features)
         is_sound = torch.tensor([domain.is_possible(one) for one in values.split(1)])
@@ -60,17 +67,22 @@ def certify(layer: DenseLayer, factors: LowRank, split: Split, steps: int) -> Ce
             is_odd = torch.arange(split.absent.shape[1]) % 2 == 1
             odd, even = (factors.features.is_pinned(split.absent & h) for h in (is_odd, ~is_odd))
             is_proven |= is_positive & odd & even
-    is_whole = count == 1
+    is_whole = count == 1 and bool(is_sound.all())
     if layer.gates is not None and count > 1:
-        closed = _closed_units(layer, split, steps)
+        closed = _closed_units(layer, split)
         misfits.append(_share(split.errors, closed))
+        pinned = 1 if factors.rank == 1 else int(factors.errors.is_pinned(split.silent).sum())
         # One example's features are right only if the errors of all the others are.
-        is_whole = _errors_fit(factors, split, closed, _STRAY_UNITS if steps > 1 else 0.0)
+        strays = _STRAY_UNITS if step_count(observation) > 1 else 0.0
+        is_whole = pinned == factors.rank and _errors_fit(factors, split, closed, strays)
         is_whole &= bool(is_sound.all()) or not layer.takes_examples
         is_whole &= factors.rank == count or factors.residual <= 1e-4
     # Examples whose errors are proportional share one row, and their errors do not show it.
     certified = is_sound & (is_proven | (is_whole and factors.rank == count))
-    return Certificate(certified, is_whole or bool(certified.all()), max(misfits, default=0.0))
+    is_complete = is_whole or bool(certified.all())
+    if not layer.takes_examples and observation.training and observation.training.epochs > 1:
+        certified = torch.zeros_like(certified)  # A row is a mean of features that changed.
+    return Certificate(certified, is_complete, pinned, max(misfits, default=0.0))
 
 
 def _is_on_grid(layer: DenseLayer, values: Tensor, tolerance: float) -> Tensor:
@@ -82,25 +94,20 @@ def _is_on_grid(layer: DenseLayer, values: Tensor, tolerance: float) -> Tensor:
     return is_clean & torch.tensor([domain.is_unmixed(one) for one in values.split(1)])
 
 
-def _closed_units(layer: DenseLayer, split: Split, steps: int) -> Tensor:
+def _closed_units(layer: DenseLayer, split: Split) -> Tensor:
     """Those that are clearly closed for an example, before the client's steps and after them."""
-    assert layer.gates is not None
-    gates = split.features @ layer.gates.T
-    if steps > 1:
-        gates = gates.maximum(gates - layer.slopes * (split.features @ layer.change.T))
+    gates = (split.features @ layer.gates_in_time.mT).amax(0)
     margin = (split.blur.clamp(max=_MOST_BLUR) + 1e-5) * gates.square().mean(1).sqrt()
     return gates < -margin[:, None]
 
 
 def _errors_fit(factors: LowRank, split: Split, closed: Tensor, strays: float) -> bool:
-    """No error passes through a closed ReLU, and the zeros leave each example no freedom."""
+    """No error passes through a closed ReLU, and some do through the open ones."""
     if ((closed & ~split.silent).sum(1) > strays * closed.sum(1)).any():
         return False
     # With one output, two examples' errors cancel wherever their ReLUs agree.
     is_open, silent = (mask[:, factors.errors.live] for mask in (~closed, split.silent))
-    if ((is_open & ~silent).sum(1) < _FEWEST_OPEN * is_open.sum(1)).any():
-        return False
-    return factors.rank == 1 or bool(factors.errors.is_pinned(split.silent).all())
+    return bool(((is_open & ~silent).sum(1) >= _FEWEST_OPEN * is_open.sum(1)).all())
 
 
 def _share(rows: Tensor, where: Tensor) -> float:

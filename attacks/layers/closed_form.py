@@ -70,6 +70,9 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
     labels = labels_of(observation, layer, values, reading.split[rows])
     replayed = replayable(observation, budget.seconds)
     mismatch = 1.0 if labels is None else mismatch_of(replayed, values, labels)
+    if layer.takes_examples and step_count(observation) > 1 and rank == domain.count:
+        # Later steps close other ReLUs, which a replay of them all allows for.
+        certified = certified | (mismatch < _REPLAYED)
     verified = layer.takes_examples and bool(certified.all())
     if any(defence.overrides("defend_batch") for defence in observation.channel.defences):
         # The layer took the defended batch, which only a replay can tell from the client's.
@@ -111,23 +114,26 @@ def _from_features(
     layer, split, training = reading.layer, reading.split, observation.training
     domain, steps, size = layer.domain, step_count(observation), len(split)
     like, labels = next(observation.model.parameters()), None
+    known = int(reading.certificate.certified.sum())
     values = like.new_full((domain.count, *domain.inputs.example_shape), 0.5)
-    if training and training.epochs == 1 < steps and not observation.clients and size == len(values):
+    if training and training.epochs == 1 and reading.is_in_order and size == len(values):
         labels = labels_of(observation, layer, values, split)
         size = size if labels is None else math.ceil(steps / _STAGES) * (training.batch_size or 1)
     # Without an order to replay, the weights of the middle step stand for all.
     middle = 0.0 if labels is not None else (steps - 1) / (2 * steps)
     shift = {name: middle * change for name, change in observation.update.items()}
+    # Rows that are no example's are not worth a descent. The certified ones come first.
+    total = len(split) if reading.certificate.is_legible else known
     interrupted = reading.interrupted
-    for start in range(0, len(split), size):
+    for start in range(0, total, size):
         if start and labels is not None and not interrupted and not is_late(budget):
             earlier = domain.examples(values[:start], labels[:start].to(like.device))
             shift = BareReplay(observation).unsent(earlier)
-        model, end = copy_model(observation.model), min(start + size, len(split))
+        model, end = copy_model(observation.model), min(start + size, total)
         for name, change in shift.items():
             model.get_parameter(name).data -= change.detach()
-        share = (end - start) / (len(split) - start)
-        own = part_of(budget, share, (start / len(split), end / len(split)))
+        share = (end - start) / (total - start)
+        own = part_of(budget, share, (start / total, end / total))
         values[start:end], is_cut = domain.from_features(
             model, layer.name, split.features[start:end, :-1], own, 0 if interrupted else ITERATIONS
         )

@@ -18,6 +18,7 @@ from harness.observation import Observation
 from ..images.gradients import mean_gradient, unshifted_update
 from ..images.head import Call, parameter_names, trace
 from ..replay import without_randomness
+from ..steps import step_count
 from .domain import Domain
 
 
@@ -64,9 +65,14 @@ class DenseLayer:
         return _joined([mean_gradient(seen, n, self.domain.count, update) for n in self.names])
 
     @cached_property
-    def change(self) -> Tensor:
-        """The same of the starting weights less the final ones."""
-        return _joined([self._probe.observation.update[name] for name in self.names])
+    def gates_in_time(self) -> Tensor:
+        """`gates`, stacked on the same at the client's final weights if it took several steps."""
+        seen, gates = self._probe.observation, self.gates
+        assert gates is not None
+        if step_count(seen) == 1:
+            return gates[None]
+        change = _joined([seen.update[name] for name in self.names])
+        return torch.stack([gates, gates - self.slopes[:, None] * change])
 
     def values(self, features: Tensor) -> Tensor:
         """The examples, for a layer that takes them."""

@@ -10,6 +10,7 @@ from harness.core.errors import InputError
 from harness.observation import Observation
 
 from ..attack import Budget
+from ..distortion import distortion_of
 from ..steps import is_linear, step_count
 from .certificate import Certificate, certify
 from .dense import DenseLayer, dense_layers
@@ -19,7 +20,7 @@ from .separation import Split, splits
 
 MAX_EXAMPLES = 128
 _MOST_RESIDUAL = 0.1
-_CHEAP_RANK = 4
+_CHEAP_RANK = 2
 """Up to it a search may use all its rounds without progress. At twice the rank, half of them."""
 _FEWEST_IDLE_ROUNDS = 3
 _GRACE = 1.0
@@ -35,6 +36,7 @@ class Reading:
         split: Of the layer's gradient.
         certificate: Its checks.
         chain: The layers from that one to the one that was separated.
+        is_in_order: Whether the rows are in the order of the client's several steps.
         rounds: Of search, at all layers.
         interrupted: Whether Ctrl-C ended it.
     """
@@ -43,6 +45,7 @@ class Reading:
     split: Split
     certificate: Certificate
     chain: list[DenseLayer]
+    is_in_order: bool = False
     rounds: int = 0
     interrupted: bool = False
 
@@ -55,6 +58,8 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
     chain: list[DenseLayer] = []
     best, reasons, spent = None, [], 0
     for layer in dense_layers(observation, domain):
+        if chain and len(chain[-1].weights) <= domain.count:
+            break  # So few units cannot tell that many examples' features apart.
         chain = [*chain, layer]
         try:
             factors = _factors(observation, layer)
@@ -63,8 +68,9 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
             continue
         found = _search(observation, chain, factors, budget, rounds)
         spent += found.rounds
-        # A later layer is of use only if it gives the whole batch.
-        if best is None or found.certificate.is_complete:
+        # Errors go back from a later layer only if it gives about the whole batch.
+        is_only = best is None and (len(chain) == 1 or found.certificate.is_legible)
+        if is_only or found.certificate.is_complete or (best is None and found.interrupted):
             best = found
         if found.certificate.is_complete or found.interrupted or is_late(budget):
             break
@@ -88,8 +94,10 @@ def _factors(observation: Observation, layer: DenseLayer) -> LowRank:
     if not (layer.gradient.isfinite().all() and layer.gradient.any()):
         raise lost
     factors = LowRank.of(layer.gradient, count)
-    is_alone = count == 1 and layer.takes_examples
-    if (factors.residual > _MOST_RESIDUAL and not is_alone) or not any(_sides(layer, factors)):
+    # Noise spreads over all directions, so the examples' few can stand out from much of it.
+    stands_out = bool(distortion_of(observation).noise) and 2 * factors.rank > count
+    is_low = factors.residual <= _MOST_RESIDUAL or stands_out
+    if not (is_low or (count == 1 and layer.takes_examples)) or not any(_sides(layer, factors)):
         raise lost
     return factors
 
@@ -105,18 +113,18 @@ def _sides(layer: DenseLayer, factors: LowRank) -> tuple[bool, bool]:
 def _search(
     observation: Observation, chain: list[DenseLayer], factors: LowRank, budget: Budget, most: int
 ) -> Reading:
-    layer, steps = chain[-1], step_count(observation)
+    layer = chain[-1]
 
     def judged(split: Split) -> Reading:
-        return Reading(chain[0], split, certify(layer, factors, split, steps), chain)
+        return Reading(chain[0], split, certify(observation, layer, factors, split), chain)
 
     best = judged(Split.of(factors, torch.eye(factors.rank).double()))
     if factors.rank == 1:
         return best
     by_errors, by_features = _sides(layer, factors)
-    gates = layer.gates if by_errors else None
+    gates = layer.gates_in_time if by_errors else None
     guesses = splits(factors, gates, by_features, lambda: is_late(budget, _GRACE))
-    patience = max(_FEWEST_IDLE_ROUNDS, most * _CHEAP_RANK // factors.rank)
+    patience = max(_FEWEST_IDLE_ROUNDS, most * _CHEAP_RANK // factors.rank // len(chain) ** 2)
     rounds = last_progress = 0
     try:
         for split in islice(guesses, most):
@@ -158,19 +166,21 @@ def _carried_back(found: Reading, steps: int) -> Reading:
         absent = features.abs() < 1e-3 * features.abs().amax(1, keepdim=True)
         split = Split(features, scale * errors, absent, ~is_open, split.blur)
         certified = torch.full((len(split),), is_exact)
-        certificate = Certificate(certified, is_exact, certificate.misfit)
+        certificate = replace(certificate, certified=certified, is_complete=is_exact)
     return replace(found, split=split, certificate=certificate)
 
 
 def _in_training_order(observation: Observation, found: Reading) -> Reading:
     """Each step's examples are those whose zeros fit the weights that the steps before it left.
 
-    Where the order makes no difference, the certified ones come first.
+    Where that order is not found, the certified ones come first.
     """
     training, steps = observation.training, step_count(observation)
     layer, split, certified = found.layer, found.split, found.certificate.certified
     order = (~certified).byte().argsort(stable=True).tolist()
-    if training and steps > training.epochs and not observation.clients and layer.gates is not None:
+    can_order = found.certificate.is_legible and not observation.clients
+    if training and steps > training.epochs and can_order and layer.gates is not None:
+        found = replace(found, is_in_order=True)
         rate = training.optimizer.learning_rate * steps / training.epochs
         outputs, overlap = split.features @ layer.gates.T, split.features @ split.features.T
         order = []

@@ -21,6 +21,8 @@ _WIDTH, _LEAST_WIDTH = (0.5, 0.1), 1e-6
 """Below this size, beside a typical entry's, an entry counts as zero: at the start and the end."""
 _SHARPNESS = 3.0, 100.0
 """Of the sigmoid that stands for a ReLU's step."""
+_DOUBT, _DOUBT_OVER_STEPS = 1e-3, 0.1
+"""That a unit which seems closed was open. Long steps move the gates far."""
 _POINTS_FOR_EACH_EXAMPLE, _FEWEST_POINTS = 24, 1024
 _ROUNDS_FROM_ONE_START = 3
 
@@ -77,16 +79,19 @@ def splits(
     Args:
         factors: Of the gradient.
         gates: Their product with `[features, 1]` is negative where a ReLU after the layer closes.
+            They are stacked, for moments of the client's training.
         has_zeros: Whether the features come from a ReLU. If both hold, the sides take turns.
         is_late: Cuts a round short.
     """
-    sides = [] if gates is None else [_Side(factors, factors.errors, gates)]
-    sides += [_Side(factors, factors.features, None)] if has_zeros else []
+    sides = [] if gates is None else [(_Side(factors, factors.errors, gates), _DOUBT)]
+    sides += [(_Side(factors, factors.features, None), _DOUBT)] if has_zeros else []
+    if gates is not None and len(gates) > 1:
+        sides.append((sides[0][0], _DOUBT_OVER_STEPS))
     directions = None
     for turn in count():
-        side = sides[turn % len(sides)]
+        side, doubt = sides[turn % len(sides)]
         is_fresh = turn % _ROUNDS_FROM_ONE_START == 0
-        directions = side.descend(None if is_fresh else directions, is_late)
+        directions = side.descend(None if is_fresh else directions, doubt, is_late)
         yield Split.of(factors, directions)
 
 
@@ -110,14 +115,14 @@ class _Side:
         self._whitening = torch.linalg.pinv(self._triangle, rtol=0).T
         if gates is not None:
             features = self._triangle @ (factors.features.points / factors.values).T
-            self._gates, self._ones = features @ gates[rows].T, features[:, -1:]
+            self._gates, self._ones = features @ gates[:, rows].mT, features[:, -1:]
         # The upper halves of the points' outer products, and where each entry of a whole one is.
         first, second = torch.triu_indices(rank, rank)
         self._products = self._points[:, first] * self._points[:, second]
         self._entries = torch.empty(rank, rank, dtype=torch.long)
         self._entries[first, second] = self._entries[second, first] = torch.arange(len(first))
 
-    def descend(self, start: Tensor | None, is_late: Callable[[], bool]) -> Tensor:
+    def descend(self, start: Tensor | None, doubt: float, is_late: Callable[[], bool]) -> Tensor:
         """From directions in the errors to better ones."""
         if start is None:
             found = torch.linalg.qr(torch.randn_like(self._triangle)).Q
@@ -126,9 +131,9 @@ class _Side:
             found = found / found.norm(dim=1, keepdim=True)
         rough = self._products.float()
         annealing = np.geomspace(*_WIDTH, _SWEEPS), np.geomspace(*_SHARPNESS, _SWEEPS)
-        sweeps = [(rough, *settings, 1e-3) for settings in zip(*annealing, strict=True)]
+        sweeps = [(rough, *settings, doubt) for settings in zip(*annealing, strict=True)]
         for width in np.geomspace(_WIDTH[1], _LEAST_WIDTH, _POLISHING_SWEEPS):
-            sweeps.append((self._products, width, 3 * _SHARPNESS[1], 1e-2))
+            sweeps.append((self._products, width, 3 * _SHARPNESS[1], 10 * doubt))
         for sweep in sweeps:
             if is_late():
                 break
@@ -147,7 +152,7 @@ class _Side:
             return found
         noise = (found @ self._whitening).norm(dim=1, keepdim=True) * self._noise
         if self._is_errors:
-            gates = (duals @ self._gates) * (duals @ self._ones).sign()
+            gates = ((duals * (duals @ self._ones).sign()) @ self._gates).amax(0)
         else:
             # Noise lifts half of the zeros, which must weigh as much as the other half.
             gates = entries * entries.sum(1, keepdim=True).sign() - 3 * noise

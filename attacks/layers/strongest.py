@@ -54,25 +54,27 @@ def _from_reading(
     observation: Observation, reading: Reading, budget: Budget, seed: int, matching: Attack
 ) -> Reconstruction:
     layer, certificate = reading.layer, reading.certificate
-    if layer.takes_examples:
-        is_enough = certificate.is_complete
-    elif certificate.is_legible or reading.interrupted:
-        share = reading.split.features.shape[1] / math.prod(observation.inputs.example_shape)
-        is_enough = layer.domain.count > _MOST_MATCHED and share >= _FEWEST_FEATURES
-    else:
+    count, known = layer.domain.count, int(certificate.certified.sum())
+    share = reading.split.features.shape[1] / math.prod(observation.inputs.example_shape)
+    beats_matching = layer.takes_examples or (count > _MOST_MATCHED and share >= _FEWEST_FEATURES)
+    if not (layer.takes_examples or certificate.is_legible or known or reading.interrupted):
         matched = _match(observation, budget, seed, matching)
         return _noting(matched, closed_form="It did not separate the batch.")
+    is_done = certificate.is_complete if layer.takes_examples else certificate.is_legible
+    is_enough = beats_matching and is_done
     is_last = is_enough and certificate.is_complete
     fraction = 1.0 if is_last else 2 * _FEATURES_FRACTION if is_enough else _FEATURES_FRACTION
     solved = rebuilt(observation, reading, part_of(budget, fraction))
     # A defence of the batch leaves the rows in doubt, however well they were separated.
-    is_trusted = solved.details["certified"] == certificate.certified.sum()
-    if solved.details["interrupted"] or (is_last and is_trusted):
+    is_trusted = solved.details["certified"] >= known
+    if solved.details["interrupted"] or solved.details["verified"] or (is_last and is_trusted):
         return solved
     is_subtractable = not certificate.is_complete and _has_labels(solved)
     if is_subtractable and (rest := without_certified(observation, reading, solved)):
         try:
-            others = strongest(rest, part_of(budget, 1.0), seed, matching)
+            # A much smaller batch may well be separated in its turn.
+            attack = strongest if 2 * known >= count else _match
+            others = attack(rest, part_of(budget, 1.0), seed, matching)
         except KeyboardInterrupt:
             return _noting(solved, interrupted=True)
         if _has_labels(others):
@@ -83,7 +85,7 @@ def _from_reading(
     if certificate.certified.all() and solved.mismatch < _NEAR:
         matching = layer.domain.onward(observation, matching, reading, solved)
     found = _or_matching(observation, solved, budget, seed, matching, "closed_form")
-    if found.method != solved.method and layer.takes_examples and solved.details["certified"]:
+    if found.method != solved.method and beats_matching and known and is_trusted:
         return with_certified(found, solved, certificate.certified.nonzero()[:, 0])
     return found
 
