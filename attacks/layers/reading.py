@@ -56,7 +56,8 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
     if domain.count > MAX_EXAMPLES:
         raise InputError(f"The closed form separates up to {MAX_EXAMPLES} {domain.inputs.noun}s.")
     chain: list[DenseLayer] = []
-    best, reasons, spent = None, [], 0
+    best: Reading | None = None
+    reasons, spent, steps = [], 0, step_count(observation)
     for layer in dense_layers(observation, domain):
         if chain and len(chain[-1].weights) <= domain.count:
             break  # So few units cannot tell that many examples' features apart.
@@ -66,18 +67,21 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
         except InputError as reason:
             reasons.append(reason)
             continue
-        found = _search(observation, chain, factors, budget, rounds)
+        found = _carried_back(_search(observation, chain, factors, budget, rounds), steps)
         spent += found.rounds
-        # Errors go back from a later layer only if it gives about the whole batch.
-        is_only = best is None and (len(chain) == 1 or found.certificate.is_legible)
-        if is_only or found.certificate.is_complete or (best is None and found.interrupted):
+        has_legible = best is not None and best.certificate.is_legible
+        is_better = found.certificate.is_complete if has_legible else found.certificate.is_legible
+        if is_better or (best is None and (len(chain) == 1 or found.interrupted)):
             best = found
-        if found.certificate.is_complete or found.interrupted or is_late(budget):
+        # Over several steps, no later layer gives exact features.
+        is_settled = found.certificate.is_complete or (steps > 1 and found.certificate.is_legible)
+        if is_settled or found.interrupted or is_late(budget):
             break
     if best is None:
         raise reasons[0]
-    best = replace(best, rounds=spent, interrupted=found.interrupted)
-    return _in_training_order(observation, _carried_back(best, step_count(observation)))
+    return _in_training_order(
+        observation, replace(best, rounds=spent, interrupted=found.interrupted)
+    )
 
 
 def _factors(observation: Observation, layer: DenseLayer) -> LowRank:
@@ -166,7 +170,9 @@ def _carried_back(found: Reading, steps: int) -> Reading:
         absent = features.abs() < 1e-3 * features.abs().amax(1, keepdim=True)
         split = Split(features, scale * errors, absent, ~is_open, split.blur)
         certified = torch.full((len(split),), is_exact)
-        certificate = replace(certificate, certified=certified, is_complete=is_exact)
+        # The later layer may fit its ReLUs with rows that are no example's.
+        misfit = max(certificate.misfit, float(missed))
+        certificate = replace(certificate, certified=certified, is_complete=is_exact, misfit=misfit)
     return replace(found, split=split, certificate=certificate)
 
 

@@ -21,8 +21,8 @@ _WIDTH, _LEAST_WIDTH = (0.5, 0.1), 1e-6
 """Below this size, beside a typical entry's, an entry counts as zero: at the start and the end."""
 _SHARPNESS = 3.0, 100.0
 """Of the sigmoid that stands for a ReLU's step."""
-_DOUBT, _DOUBT_OVER_STEPS = 1e-3, 0.1
-"""That a unit which seems closed was open. Long steps move the gates far."""
+_DOUBT = 1e-3
+"""That a unit which the guess closes was open."""
 _POINTS_FOR_EACH_EXAMPLE, _FEWEST_POINTS = 24, 1024
 _ROUNDS_FROM_ONE_START = 3
 
@@ -83,15 +83,13 @@ def splits(
         has_zeros: Whether the features come from a ReLU. If both hold, the sides take turns.
         is_late: Cuts a round short.
     """
-    sides = [] if gates is None else [(_Side(factors, factors.errors, gates), _DOUBT)]
-    sides += [(_Side(factors, factors.features, None), _DOUBT)] if has_zeros else []
-    if gates is not None and len(gates) > 1:
-        sides.append((sides[0][0], _DOUBT_OVER_STEPS))
+    sides = [] if gates is None else [_Side(factors, factors.errors, gates)]
+    sides += [_Side(factors, factors.features, None)] if has_zeros else []
     directions = None
     for turn in count():
-        side, doubt = sides[turn % len(sides)]
+        side = sides[turn % len(sides)]
         is_fresh = turn % _ROUNDS_FROM_ONE_START == 0
-        directions = side.descend(None if is_fresh else directions, doubt, is_late)
+        directions = side.descend(None if is_fresh else directions, is_late)
         yield Split.of(factors, directions)
 
 
@@ -122,7 +120,7 @@ class _Side:
         self._entries = torch.empty(rank, rank, dtype=torch.long)
         self._entries[first, second] = self._entries[second, first] = torch.arange(len(first))
 
-    def descend(self, start: Tensor | None, doubt: float, is_late: Callable[[], bool]) -> Tensor:
+    def descend(self, start: Tensor | None, is_late: Callable[[], bool]) -> Tensor:
         """From directions in the errors to better ones."""
         if start is None:
             found = torch.linalg.qr(torch.randn_like(self._triangle)).Q
@@ -131,9 +129,9 @@ class _Side:
             found = found / found.norm(dim=1, keepdim=True)
         rough = self._products.float()
         annealing = np.geomspace(*_WIDTH, _SWEEPS), np.geomspace(*_SHARPNESS, _SWEEPS)
-        sweeps = [(rough, *settings, doubt) for settings in zip(*annealing, strict=True)]
+        sweeps = [(rough, *settings, _DOUBT) for settings in zip(*annealing, strict=True)]
         for width in np.geomspace(_WIDTH[1], _LEAST_WIDTH, _POLISHING_SWEEPS):
-            sweeps.append((self._products, width, 3 * _SHARPNESS[1], 10 * doubt))
+            sweeps.append((self._products, width, 3 * _SHARPNESS[1], 10 * _DOUBT))
         for sweep in sweeps:
             if is_late():
                 break
