@@ -1,5 +1,6 @@
 """Go on with gradient matching from images that were rebuilt from their separated features."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -17,6 +18,7 @@ from .errors import errors_under
 from .head_reading import HeadReading
 from .matching import GradientMatching
 from .matching.problem import Problem
+from .matching.search import Pace, State
 
 _STEP_SIZE = 0.015
 """The usual one would throw the start away."""
@@ -46,21 +48,25 @@ class _Onward(GradientMatching):
     known: HeadReading
 
     def problem(self, observation: Observation) -> Problem:
-        return _Started(observation, self.pixels, self.known)
+        return _Known(observation, self.known)
+
+    def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
+        states = super().search(problem, pace, generator)
+        first = next(states)
+        first.guess.pixels.copy_(self.pixels[: problem.inputs.count])
+        yield first
+        yield from states
 
     def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
         return replace(super().run(observation, budget, seed), method="matching")
 
 
-class _Started(Problem):
-    def __init__(self, observation: Observation, pixels: Tensor, known: HeadReading) -> None:
+class _Known(Problem):
+    def __init__(self, observation: Observation, known: HeadReading) -> None:
         super().__init__(observation)
-        self._pixels, self._known = pixels, known
-
-    def starting_pixels(self, generator: torch.Generator) -> Tensor:
-        return self.noise(generator).copy_(self._pixels[: self.inputs.count])
+        self._known = known
 
     @cached_property
     def head(self) -> HeadReading | None:
         """For lack of time, a search may attempt only some of the images."""
-        return self._known if self.inputs.count == len(self._pixels) else None
+        return self._known if self.inputs.count == len(self._known.errors) else None

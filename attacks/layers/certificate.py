@@ -49,7 +49,9 @@ class Certificate:
         return own > theirs or (own == theirs and self.misfit < (1 - margin) * other.misfit)
 
 
-def certify(observation: Observation, layer: DenseLayer, factors: LowRank, split: Split) -> Certificate:
+def certify(
+    observation: Observation, layer: DenseLayer, factors: LowRank, split: Split
+) -> Certificate:
     """A row is certified by its own zeros or the data's grid, or all are by their errors' zeros."""
     count, features = layer.domain.count, split.features[:, :-1]
     is_sound, is_proven = split.blur < _MOST_BLUR, torch.zeros(len(split), dtype=torch.bool)

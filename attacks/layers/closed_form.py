@@ -160,5 +160,3 @@ def mismatch_of(observation: Observation, values: Tensor, labels: Tensor) -> flo
     )
     distance = float((guess / guess.norm() - seen / seen.norm()).square().sum() / 2)
     return distance if math.isfinite(distance) else 1.0
-
-

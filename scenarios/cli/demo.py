@@ -28,11 +28,12 @@ def demo(
 
     config = harness.FederationConfig(
         dataset="photos",
+        model="fedavg-cnn",
         clients=8,
-        rounds=15,
-        max_examples=2,
-        training={"batch_size": 1, "optimizer": {"learning_rate": 0.005}},
-        capture={"rounds": [1], "count": 3},
+        rounds=10,
+        max_examples=16,
+        training={"batch_size": 8, "optimizer": {"learning_rate": 0.03}},
+        capture={"rounds": [1], "count": 2},
     )
     folder = options.destination(out, "demo")
     run = scenarios.federate(config, folder, overwrite=overwrite, progress=True)
