@@ -22,7 +22,6 @@ from torch.nn.functional import cross_entropy
 import attacks
 from attacks.attack import Budget
 from attacks.images.labels import recover_labels
-from attacks.images.matching import GradientMatching
 from attacks.layers.closed_form import ClosedForm
 from harness import LocalTraining, Observation
 from harness.channel.channel import Channel
@@ -70,11 +69,11 @@ def compressed(name: str, **settings: float) -> dict[str, Any]:
 GRADIENT = {"is_gradient": True}
 # Model, title, images, batches, and what differs from one SGD step at rate 0.01, untrained.
 CLOSED_FORM: list[tuple[str, str, int, int, dict[str, Any]]] = [
-    ("fedavg-cnn", "One gradient", 64, 3, GRADIENT),
-    ("fedavg-cnn", "Trained, one gradient", 32, 3, GRADIENT | {"trained": True}),
-    ("fedavg-cnn", "4 steps", 32, 3, {"batch_size": 8}),
-    ("quickstart", "One gradient", 16, 6, GRADIENT),
-    ("mlp-512", "One gradient", 64, 6, GRADIENT),
+    ("fedavg-cnn", "One gradient", 64, 2, GRADIENT),
+    ("fedavg-cnn", "Trained, one gradient", 32, 2, GRADIENT | {"trained": True}),
+    ("fedavg-cnn", "4 steps", 32, 2, {"batch_size": 8}),
+    ("quickstart", "One gradient", 16, 4, GRADIENT),
+    ("mlp-512", "One gradient", 64, 4, GRADIENT),
     ("mlp-512", "Trained", 32, 4, {"trained": True}),
     ("mlp-512", "All of one class", 32, 4, {"one_class": True}),
     (
@@ -85,7 +84,7 @@ CLOSED_FORM: list[tuple[str, str, int, int, dict[str, Any]]] = [
         {"batch_size": 8, "epochs": 3, "optimizer": MOMENTUM},
     ),
     ("mlp-512", "8-bit quantisation", 8, 4, compressed("quantize", bits=8)),
-    ("fedavg-cnn", "One gradient, noise of 0.0001", 16, 2, GRADIENT | defended("noise", std=1e-4)),
+    ("fedavg-cnn", "One gradient, noise of 0.0001", 12, 2, GRADIENT | defended("noise", std=1e-4)),
 ]
 LABELS: list[tuple[str, int, int, dict[str, Any]]] = [
     ("One step", 64, 20, {}),
@@ -220,9 +219,9 @@ def trial(message: Message, mean_image: Tensor, picture: Path | None) -> dict[st
 def closed_form_table(data: ImageData, folder: Path | None) -> None:
     print_row(
         *("Model", "Update", "Images", "Batches", "Exact", "Certified", "Wrongly", "Labels"),
-        *("Seconds to separate", "dB", "Worst batch", "Seconds in all", "Matching, dB"),
+        *("Seconds to separate", "dB", "Worst batch", "Seconds in all"),
     )
-    print("|---" * 13 + "|")
+    print("|---" * 12 + "|")
     mean_image = data.train.subset(slice(None, None, 50)).mean_image()
     for row, (name, title, count, batches, case) in enumerate(CLOSED_FORM, 1):
         messages = list(Clients(data, name, folder).messages(count, batches, **case))
@@ -231,18 +230,11 @@ def closed_form_table(data: ImageData, folder: Path | None) -> None:
             for at, message in enumerate(messages)
         ]
         mean = {key: statistics.fmean(one[key] for one in trials) for key in trials[0]}
-        observation, examples, _ = messages[0]
-        budget = Budget(mean["seconds"], clock=time.process_time)
-        matched = GradientMatching().run(observation, budget, 0)
-        scores = attacks.score_images(
-            matched, examples.pixels(), examples.labels, mean_image=mean_image
-        )
         print_row(
             *(f"`{name}`", title, count, batches, f"{mean['exact']:.0%}"),
             *(f"{mean['certified']:.0%}", sum(one["wrong"] for one in trials)),
             *(f"{mean['labels']:.0%}", f"{mean['separating']:.1f}", f"{mean['psnr']:.1f}"),
             *(f"{min(one['psnr'] for one in trials):.1f}", f"{mean['seconds']:.1f}"),
-            f"{scores['psnr']:.1f}",
         )
 
 

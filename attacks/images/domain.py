@@ -27,6 +27,8 @@ _MOST_STRETCH, _STRETCHES, _SAMPLED_PIXELS = 0.2, 401, 256
 class ImageDomain(Domain[ImageInput]):
     """Pixels in [0, 1]."""
 
+    fewest_features = 0.05
+
     def examples(self, values: Tensor, labels: Tensor) -> ImageExamples:
         return ImageExamples(values, labels, self.inputs)
 

@@ -65,10 +65,7 @@ def certify(
         misfits.append(_share(features, features < 0))
         if factors.rank > 1:
             is_positive = ((split.features > 0) | split.absent).all(1)
-            # One feature alone can pin a difference of two examples, so each half must do it.
-            is_odd = torch.arange(split.absent.shape[1]) % 2 == 1
-            odd, even = (factors.features.is_pinned(split.absent & h) for h in (is_odd, ~is_odd))
-            is_proven |= is_positive & odd & even
+            is_proven |= is_positive & factors.features.is_pinned(split.absent)
     is_whole = count == 1 and bool(is_sound.all())
     if layer.gates is not None and count > 1:
         closed = _closed_units(layer, split)

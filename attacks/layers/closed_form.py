@@ -1,7 +1,6 @@
 """Separate a batch at a dense layer, and then rebuild each example from its own features."""
 
 import math
-from dataclasses import replace
 
 import torch
 from pydantic import PositiveInt
@@ -13,6 +12,7 @@ from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
+from ..images.features import ITERATIONS
 from ..replay import BareReplay, Replay
 from ..steps import replayable, step_count
 from .domain import domain_of
@@ -22,7 +22,6 @@ from .reading import Reading, is_late, read_layers
 _REPLAYED = 1e-8
 _SEARCH_FRACTION = 0.5
 _FEATURES_FRACTION = 0.9
-ITERATIONS = 200
 _STAGES = 8
 """The most sets of weights under which examples are rebuilt."""
 

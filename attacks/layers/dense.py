@@ -133,7 +133,10 @@ def dense_layers(observation: Observation, domain: Domain) -> Iterator[DenseLaye
     A head that takes features is no first layer: matching makes more of what it gives away.
     """
     shape, noun = domain.inputs.example_shape, domain.inputs.noun
-    none = InputError(f"No linear layer of this model is hidden or takes the {noun} itself.")
+    none = InputError(
+        f"No linear layer of this model takes the {noun} itself, or is hidden and takes features "
+        "that give it back."
+    )
     widths = [m.in_features for m in observation.model.modules() if isinstance(m, nn.Linear)]
     if len(widths) < 2 and math.prod(shape) not in widths:
         raise none
@@ -146,7 +149,8 @@ def dense_layers(observation: Observation, domain: Domain) -> Iterator[DenseLaye
         (at for at, (call, _) in enumerate(probe.calls) if call.input.numel() == probe.size), 0
     )
     layer = DenseLayer(probe, *probe.calls[start])
-    if start == len(probe.calls) - 1 and not layer.takes_examples:
+    is_narrow = layer.weights.shape[1] < domain.fewest_features * math.prod(shape)
+    if not layer.takes_examples and (is_narrow or start == len(probe.calls) - 1):
         raise none
     yield layer
     for calls in probe.calls[start + 1 :]:

@@ -1,9 +1,10 @@
 """What an attack on one layer must know of a kind of data whose examples are tensors."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -25,6 +26,8 @@ class Domain(ABC, Generic[Described]):
     """The values that examples can have, in the units of a `Reconstruction`."""
 
     inputs: Described
+    fewest_features: ClassVar[float] = math.inf
+    """For each value of an example, from which `from_features` is worth trying."""
 
     @property
     def count(self) -> int:

@@ -1,7 +1,6 @@
 """The two factors of a layer's gradient, `errors^T features`, apart from its noise."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -10,6 +9,10 @@ from torch import Tensor
 _SIGMAS = 5
 """An entry within this many standard deviations of the noise counts as zero."""
 _PINNED = 0.01
+"""The most that a direction may be on its zeros, beside any other."""
+_MOST_LEVERAGE = 0.999
+_LOUD = 2.5
+"""The least that any other must be there, beside the noise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,18 +53,23 @@ class Factor:
 
         A mixture of two examples vanishes only where both do, which leaves their ratio free.
         """
-        rank = self.points.shape[1]
-        if len(self.live) <= rank:
-            return zeros.new_zeros(len(zeros))
-        parts = (self._whitened[own] for own in zeros[:, self.live])
-        values = torch.linalg.eigvalsh(torch.stack([part.T @ part for part in parts]))
-        # Some direction vanishes at any `rank - 1` points.
-        has_enough = zeros[:, self.live].sum(1) > rank
-        return has_enough & (values[:, 0].clamp(min=1e-14) < _PINNED**2 * values[:, 1])
+        whitened = torch.linalg.qr(self.points[self.live]).Q
+        in_noise = (self.points / self.noise[:, None])[self.live]
+        return torch.tensor([_pins(whitened[own], in_noise[own]) for own in zeros[:, self.live]])
 
-    @cached_property
-    def _whitened(self) -> Tensor:
-        return torch.linalg.qr(self.points[self.live]).Q
+
+def _pins(whitened: Tensor, in_noise: Tensor) -> bool:
+    count, rank = whitened.shape
+    if count <= rank:  # Some direction vanishes at any `rank - 1` points.
+        return False
+    squares, directions = torch.linalg.eigh(whitened.T @ whitened)
+    if squares[0].clamp(min=1e-14) >= _PINNED**2 * squares[1]:
+        return False
+    # Some mixture of two examples with the same zeros vanishes at any one point more.
+    leverages = ((whitened @ directions[:, 1:]).square() / squares[1:]).sum(1)
+    # What tells two examples apart there may be noise alone.
+    over_noise = torch.linalg.eigvalsh(in_noise.T @ in_noise)[1] / count
+    return bool(leverages.max() < _MOST_LEVERAGE and over_noise > _LOUD**2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,10 +1,10 @@
 """The default attack wherever one layer may give the examples away."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator, derive_seed
 from harness.observation import Observation
 
 from ..attack import UNKNOWN_LABEL, Attack, Budget, Reconstruction
@@ -17,10 +17,10 @@ from .rest import joined, with_certified, without_certified
 
 _MOST_MATCHED = 8
 """In a larger batch, matching does not catch up with what each example's own features give."""
-_FEWEST_FEATURES = 0.1
-"""For each value of an example. Fewer say less than the gradients of the layers before them."""
 _FEATURES_FRACTION = 0.4
 """Of the time, where matching follows."""
+_UNREPORTED = 0.0, 0.0
+"""The progress of a stage that matching may follow, which starts again from nothing."""
 _NEAR = 0.05
 """A mismatch from which matching does better to go on than to start anew."""
 
@@ -32,12 +32,20 @@ def strongest(
 
     The layer is read as bins if a malicious server crafted it, and else by the closed form.
     """
+    device = next(observation.model.parameters()).device
+    with borrowed_torch_generator(derive_seed(seed, "attack"), device):
+        return _strongest(observation, budget, seed, matching)
+
+
+def _strongest(
+    observation: Observation, budget: Budget, seed: int, matching: Attack
+) -> Reconstruction:
     is_crafted = observation.crafted or find_bins(observation) is not None
     try:
         found = (
             CraftedBins().run(observation, budget, seed)
             if is_crafted
-            else ClosedForm().read(observation, budget)
+            else ClosedForm().read(observation, part_of(budget, 1.0, _UNREPORTED))
         )
     except InputError as reason:
         key = "crafted" if is_crafted else "closed_form"
@@ -55,8 +63,7 @@ def _from_reading(
 ) -> Reconstruction:
     layer, certificate = reading.layer, reading.certificate
     count, known = layer.domain.count, int(certificate.certified.sum())
-    share = reading.split.features.shape[1] / math.prod(observation.inputs.example_shape)
-    beats_matching = layer.takes_examples or (count > _MOST_MATCHED and share >= _FEWEST_FEATURES)
+    beats_matching = layer.takes_examples or count > _MOST_MATCHED
     if not (layer.takes_examples or certificate.is_legible or known or reading.interrupted):
         matched = _match(observation, budget, seed, matching)
         return _noting(matched, closed_form="It did not separate the batch.")
@@ -64,7 +71,9 @@ def _from_reading(
     is_enough = beats_matching and is_done
     is_last = is_enough and certificate.is_complete
     fraction = 1.0 if is_last else 2 * _FEATURES_FRACTION if is_enough else _FEATURES_FRACTION
-    solved = rebuilt(observation, reading, part_of(budget, fraction))
+    solved = rebuilt(
+        observation, reading, part_of(budget, fraction, (0, 1) if is_last else _UNREPORTED)
+    )
     # A defence of the batch leaves the rows in doubt, however well they were separated.
     is_trusted = solved.details["certified"] >= known
     if solved.details["interrupted"] or solved.details["verified"] or (is_last and is_trusted):

@@ -26,13 +26,13 @@ def mlp():
 
 def test_every_stage_reads_the_budgets_clock(monkeypatch):
     clocks, ticks = [], itertools.count()
-    for attack in (ClosedForm, GradientMatching):
+    for attack, stage in ((ClosedForm, "read"), (GradientMatching, "run")):
 
-        def run(self, observation, budget, seed, own=attack.run):
+        def run(self, observation, budget, *seed, own=getattr(attack, stage)):  # noqa: B008
             clocks.append(budget.clock)
-            return own(self, observation, budget, seed)
+            return own(self, observation, budget, *seed)
 
-        monkeypatch.setattr(attack, "run", run)
+        monkeypatch.setattr(attack, stage, run)
     budget = Budget(0.2, clock=lambda: next(ticks) / 100)
     attacks.MODALITIES.build("images").attack(gradient_victim(small_cnn(), 1)[0], budget, 0)
     assert clocks == [budget.clock] * 2

@@ -7,7 +7,7 @@ from torch.nn.functional import mse_loss
 
 import attacks
 from attacks.images.labels import recover_labels
-from attacks.layers import closed_form
+from attacks.layers import reading
 from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.channel.channel import Channel
 from harness.modalities.images.examples import ImageExamples
@@ -111,7 +111,7 @@ def test_a_custom_loss_needs_no_labels():
 
 REFUSALS = {
     "No linear layer": lambda: observe(
-        nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), *mlp(width=20)), [1]
+        nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), *mlp(width=10)[:2]), [1]
     ),
     "a weight and a bias": lambda: observe(mlp(bias=False), [1]),
     "needs a ReLU": lambda: observe(mlp(nn.Tanh), [1, 2]),
@@ -144,8 +144,9 @@ def test_a_wrong_split_is_not_verified():
 def test_ctrl_c_ends_the_search_and_starts_no_other_attack(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
+        yield
 
-    monkeypatch.setattr(closed_form.SparseSearch, "extend", interrupt)
+    monkeypatch.setattr(reading, "splits", interrupt)
     found = attacks.invert(observe(mlp(), [1, 2, 3])[0])
     assert (found.method, found.details["interrupted"]) == ("closed-form", True)
     assert found.inputs.shape == (3, *SHAPE)

@@ -110,8 +110,8 @@ def test_a_frozen_norm_keeps_its_mode_inside_a_training_model(lean):
 def test_the_closed_form_sees_the_mode_of_a_norm_before_its_layer():
     layers = nn.BatchNorm2d(3), nn.Flatten(), nn.Linear(192, 30), nn.ReLU(), nn.Linear(30, 4)
     model = nn.Sequential(*layers).train()
-    with pytest.raises(InputError, match="takes the image itself"):
-        attacks.invert(gradient_victim(model, 1)[0], method="closed-form")
+    details = attacks.invert(gradient_victim(model, 1)[0], method="closed-form").details
+    assert (details["from_features"], details["verified"]) == (True, False)
     model[0].eval().running_var.fill_(4)
     seen, images, _ = gradient_victim(model, 1)
     found = attacks.invert(seen, method="closed-form")

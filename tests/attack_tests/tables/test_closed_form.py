@@ -1,9 +1,10 @@
 import pytest
 import torch
 from table_victims import TASKS, mixed, numbers, victim
+from torch import nn
 
 import attacks
-from harness import TableInput
+from harness import InputError, Observation, TableInput
 
 
 def assert_exact(observation, rows, labels, atol=2e-3):
@@ -22,6 +23,31 @@ def test_eight_rows_and_their_targets_are_exact(table, training, widths, task):
     rows, inputs = table(8)
     observation, labels = victim(rows, inputs, task, widths, training=training)
     assert assert_exact(observation, rows, labels).mismatch < 1e-6
+
+
+def test_more_rows_than_features_come_from_a_later_layer():
+    rows, inputs = numbers(12, 5)
+    observation, labels = victim(rows, inputs, widths=(100, 100))
+    assert assert_exact(observation, rows, labels).details["layer"] == "2"
+
+
+@pytest.mark.parametrize(("task", "widths"), [("binary", (64,)), ("five classes", (32, 32))])
+def test_rows_that_open_the_same_units_are_not_certified(task, widths):
+    rows, inputs = numbers(4)
+    rows[1] = 1.05 * rows[0]
+    observation, _ = victim(rows, inputs, task, widths)
+    found = attacks.invert(observation, method={"name": "closed-form", "rounds": 3})
+    misses = torch.cdist(found.inputs, rows).amin(1)
+    assert (misses[: found.details["certified"]] < 0.01).all()
+
+
+def test_a_norm_of_the_batch_before_the_layer_is_refused():
+    rows, inputs = numbers(4)
+    model = nn.Sequential(nn.BatchNorm1d(12), nn.Linear(12, 64), nn.ReLU(), nn.Linear(64, 3))
+    nn.functional.cross_entropy(model(rows), torch.arange(4) % 3).backward()
+    gradient = {name: weight.grad for name, weight in model.named_parameters()}
+    with pytest.raises(InputError, match="takes the row itself"):
+        attacks.invert(Observation.from_gradient(model, gradient, inputs), method="closed-form")
 
 
 def test_rows_in_raw_units_are_not_clamped():
