@@ -1,6 +1,7 @@
 """Checks of a split that a mixture of examples fails."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -66,18 +67,20 @@ def certify(
         if factors.rank > 1:
             is_positive = ((split.features > 0) | split.absent).all(1)
             is_proven |= is_positive & factors.features.is_pinned(split.absent)
-    is_whole = count == 1 and bool(is_sound.all())
+    is_whole = is_firm = count == 1 and bool(is_sound.all())
     if layer.gates is not None and count > 1:
         closed = _closed_units(layer, split)
         misfits.append(_share(split.errors, closed))
-        pinned = 1 if factors.rank == 1 else int(factors.errors.is_pinned(split.silent).sum())
+        is_pinned = partial(factors.errors.is_pinned, split.silent)
+        pinned = 1 if factors.rank == 1 else int(is_pinned(firmly=False).sum())
         # One example's features are right only if the errors of all the others are.
         strays = _STRAY_UNITS if step_count(observation) > 1 else 0.0
         is_whole = pinned == factors.rank and _errors_fit(factors, split, closed, strays)
         is_whole &= bool(is_sound.all()) or not layer.takes_examples
         is_whole &= factors.rank == count or factors.residual <= 1e-4
-    # Examples whose errors are proportional share one row, and their errors do not show it.
-    certified = is_sound & (is_proven | (is_whole and factors.rank == count))
+        # Examples whose errors are proportional share one row, and their errors do not show it.
+        is_firm = is_whole and factors.rank == count and bool(is_pinned().all())
+    certified = is_sound & (is_proven | is_firm)
     is_complete = is_whole or bool(certified.all())
     if not layer.takes_examples and observation.training and observation.training.epochs > 1:
         certified = torch.zeros_like(certified)  # A row is a mean of features that changed.

@@ -69,8 +69,8 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
     labels = labels_of(observation, layer, values, reading.split[rows])
     replayed = replayable(observation, budget.seconds)
     mismatch = 1.0 if labels is None else mismatch_of(replayed, values, labels)
-    if layer.takes_examples and step_count(observation) > 1 and rank == domain.count:
-        # Later steps close other ReLUs, which a replay of them all allows for.
+    if layer.takes_examples and rank == domain.count and reading.certificate.is_legible:
+        # A replay settles what zeros cannot, where they are few or later steps moved them.
         certified = certified | (mismatch < _REPLAYED)
     verified = layer.takes_examples and bool(certified.all())
     if any(defence.overrides("defend_batch") for defence in observation.channel.defences):

@@ -48,23 +48,27 @@ class Factor:
     def zeros(self, directions: Tensor) -> Tensor:
         return (directions @ self.points.T).abs() < self.blur(directions)
 
-    def is_pinned(self, zeros: Tensor) -> Tensor:
+    def is_pinned(self, zeros: Tensor, firmly: bool = True) -> Tensor:
         """For each row of `zeros`, whether one direction vanishes there, and no other nearly does.
 
         A mixture of two examples vanishes only where both do, which leaves their ratio free.
+        `firmly` asks that this rests neither on one point nor on noise.
         """
         whitened = torch.linalg.qr(self.points[self.live]).Q
         in_noise = (self.points / self.noise[:, None])[self.live]
-        return torch.tensor([_pins(whitened[own], in_noise[own]) for own in zeros[:, self.live]])
+        rows = zeros[:, self.live]
+        return torch.tensor([_pins(whitened[own], in_noise[own], firmly) for own in rows])
 
 
-def _pins(whitened: Tensor, in_noise: Tensor) -> bool:
+def _pins(whitened: Tensor, in_noise: Tensor, firmly: bool) -> bool:
     count, rank = whitened.shape
     if count <= rank:  # Some direction vanishes at any `rank - 1` points.
         return False
     squares, directions = torch.linalg.eigh(whitened.T @ whitened)
     if squares[0].clamp(min=1e-14) >= _PINNED**2 * squares[1]:
         return False
+    if not firmly:
+        return True
     # Some mixture of two examples with the same zeros vanishes at any one point more.
     leverages = ((whitened @ directions[:, 1:]).square() / squares[1:]).sum(1)
     # What tells two examples apart there may be noise alone.

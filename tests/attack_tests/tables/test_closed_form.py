@@ -39,6 +39,7 @@ def test_rows_that_open_the_same_units_are_not_certified(task, widths):
     found = attacks.invert(observation, method={"name": "closed-form", "rounds": 3})
     misses = torch.cdist(found.inputs, rows).amin(1)
     assert (misses[: found.details["certified"]] < 0.01).all()
+    assert misses.min() < 0.01
 
 
 def test_a_norm_of_the_batch_before_the_layer_is_refused():
