@@ -8,7 +8,7 @@ from victims import gain, gradient_victim, score, training_victim
 
 import attacks
 from attacks.attack import Budget
-from attacks.images import modality
+from attacks.images import domain, modality
 from attacks.images.matching import GradientMatching
 from attacks.layers import closed_form, reading
 from attacks.layers.certificate import certify
@@ -107,16 +107,24 @@ def test_the_default_attack_rebuilds_a_batch_from_its_features(brief):
     assert torch.equal(attacks.invert(seen).inputs, found.inputs)
 
 
-def test_each_step_is_rebuilt_under_the_weights_of_its_time(brief):
-    training = LocalTraining(batch_size=3, optimizer={"learning_rate": 0.05})
-    seen, images, _ = training_victim(cnn(), 9, training)
+def test_each_step_is_rebuilt_under_the_weights_of_its_time(brief, monkeypatch):
+    met, invert = [], domain.invert_features
+
+    def spy(model, *others):
+        met.append(model[0].weight)
+        return invert(model, *others)
+
+    monkeypatch.setattr(domain, "invert_features", spy)
+    model, training = cnn(), LocalTraining(batch_size=5, optimizer={"learning_rate": 0.05})
+    seen, images, labels = training_victim(model, 10, training)
     found = attacks.invert(seen)
-    steps = torch.cdist(found.inputs.flatten(1), images.flatten(1)).argmin(1) // 3
-    assert steps.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-    unordered = replace(read(seen), is_in_order=False)
-    at_the_middle = closed_form.rebuilt(seen, unordered, Budget(None))
-    assert found.mismatch < at_the_middle.mismatch / 2
+    steps = torch.cdist(found.inputs.flatten(1), images.flatten(1)).argmin(1) // 5
+    assert steps.tolist() == 5 * [0] + 5 * [1]
     assert score(found, images) > 25
+    assert torch.equal(met[0], model[0].weight)
+    nn.functional.cross_entropy(model(seen.inputs.normalise(images[:5])), labels[:5]).backward()
+    step = 0.05 * model[0].weight.grad
+    assert (met[0] - step - met[1]).norm() < 0.4 * step.norm()
 
 
 def test_features_that_changed_between_epochs_are_used_but_not_certified(brief):
