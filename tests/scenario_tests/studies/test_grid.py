@@ -60,7 +60,7 @@ def test_a_dry_run_lists_the_cells_and_writes_nothing(copied, command):
         ('[federation]\nengine = "ray"', "federation.engine"),
         ("[attack]\nseconds = 0", "attack.seconds"),
         ('[attack]\nmethod = "graph-recovery"', "attack.method: This attack rebuilds a graph"),
-        ('[attack]\nmethod = "closed-form"', "attack.method: The closed form separates"),
+        ('[attack]\nmethod = "closed-form"', "attack.method: No linear layer"),
         (
             'grid.dataset = "generated-graph"\nattack.method = "dlg"',
             "attack.method: Gradient matching rebuilds images",
