@@ -4,5 +4,5 @@
 from ..models import custom, perceptron
 from .graphs import architecture
 from .graphs.graph_level import architecture as graph_level
-from .images.models import convolutional, lenet, resnet, vision
+from .images.models import convolutional, lenet, resnet, transformer, vision
 from .tables import inputs

@@ -13,7 +13,7 @@ from harness import ImageInput, InputError, Observation
 from harness.core.plugins import load_file
 from harness.models.architecture import MODELS, Blueprint
 
-BUILT_IN = ["mlp", "lenet", "fedavg-cnn", "lenet-dlg", "resnet20"]
+BUILT_IN = ["mlp", "lenet", "fedavg-cnn", "lenet-dlg", "resnet20", "vit"]
 
 
 def blueprint(model, shape=(1, 8, 8), classes=10):
