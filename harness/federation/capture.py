@@ -25,7 +25,8 @@ def observe(
 ) -> Observation:
     """The attacker's view of the message that a client made from `examples`.
 
-    `state` is what the client started from. The caveats say which kinds there were.
+    `state` is what the client started from. The caveats say which kinds there were. Statistics
+    that travel are part of the message, so they need no grant.
     """
     grants = federation.config.capture.grants
     held = from_bytes(state)[0] if state else {}
@@ -41,7 +42,7 @@ def observe(
         federation.training_in(received.round),
         loss_fn=federation.task.loss_fn,
         labels=examples.truth()["labels"] if "labels" in grants else None,
-        statistics=received.statistics if "statistics" in grants else None,
+        statistics=received.statistics or None,
         blueprint=federation.blueprint,
         caveats=tuple(_caveats(federation, received, held)),
         local_weights=tuple(name for name in federation.roles.trained if name in federation.local),
@@ -56,9 +57,6 @@ def _server_knows_state(federation: Federation) -> bool:
 
 
 def _caveats(federation: Federation, received: Received, state: Params) -> Iterator[str]:
-    config = federation.config
-    if received.statistics and "statistics" not in config.capture.grants:
-        yield "The message also held BatchNorm statistics, which the attack was not given."
     if under_prefix("optimizer", state):
         yield "The client's optimizer may have had state from earlier rounds, which is private."
     if received.client in federation.byzantine:

@@ -55,7 +55,7 @@ class Capture(Component):
         rounds: Counted from 1.
         clients: Counted from 0. By default, the first `count` of each round's clients.
         count: See `clients`.
-        grants: Knowledge that the threat model adds.
+        grants: Knowledge that the threat model adds. Statistics that travel need no grant.
         sum: Save only the sum of those clients, as secure aggregation shows it. With neither
             `clients` nor `count`, that is the sum of the whole round.
         probes: Each of those clients also makes a side message from this many of its examples,

@@ -142,11 +142,13 @@ def test_local_statistics_stay_with_each_client(tmp_path):
 
 
 @pytest.mark.parametrize("grants", [[], ["labels", "statistics"]])
-def test_an_observation_holds_only_what_is_granted(grants, tmp_path):
+def test_an_observation_holds_what_travels_and_what_is_granted(grants, tmp_path):
     config = tiny(model=WITH_BATCH_NORM, seed=987654321, capture={"rounds": [1], "grants": grants})
     (file,) = scenarios.federate(config, tmp_path).observations()
     seen = Observation.load(file)
-    assert (seen.labels is not None) == (seen.statistics is not None) == bool(grants)
+    assert (seen.labels is not None) == bool(grants)
+    assert seen.statistics["1.running_mean"].any()
+    assert not seen.caveats
     assert not seen.model[1].running_mean.any()
     assert b"987654321" not in file.read_bytes()
 
