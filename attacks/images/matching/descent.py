@@ -11,8 +11,13 @@ from .adam import AdamDirections
 from .constraints import ErrorConstraints
 from .guess import Guess, Targets, cosine_decay
 from .lbfgs import minimise
-from .metric import Metric
-from .priors import TYPICAL_ROUGHNESS, balancing_weight, roughness, roughness_gradient
+from .priors import (
+    TYPICAL_ROUGHNESS,
+    balancing_weight,
+    balancing_weights,
+    roughness,
+    roughness_gradient,
+)
 from .problem import Problem
 from .pyramid import PyramidAdam
 from .search import State, reorder
@@ -55,9 +60,7 @@ class Descent:
         self._adams = PyramidAdam(pixels), AdamDirections([targets]), AdamDirections([surrogate])
         statistics = simulation.statistics.target if simulation.statistics else {}
         unmixers = {head.weight: head.unmixer()} if head else {}
-        self._metric = Metric(
-            simulation.target, statistics, problem.inputs.count, unmixers, problem.prunes_gradients
-        )
+        self._metric = problem.metric(simulation.target, statistics, unmixers)
         self._evaluate: Function = self._gradients
         self._steps = self._refresh_at = 0
         # Under known noise, the weight of a posterior: the balance alone would fit the noise.
@@ -85,7 +88,7 @@ class Descent:
         for_pixels, for_targets, for_surrogate = self._adams
         decay = cosine_decay(progress)
         prior = roughness_gradient(pixels)
-        weight = balancing_weight(fit, prior, balance).clamp(min=self._least_weight * progress)
+        weight = balancing_weights(fit, prior, balance).clamp(min=self._least_weight * progress)
         direction = for_pixels.direction(fit.addcmul(prior, weight), coarse=1 - progress)
         pixels.add_(direction, alpha=step_size * decay).clamp_(0, 1)
         if self._constraints is not None:
@@ -131,6 +134,22 @@ class Descent:
             return self._metric.distance(self._metric.residuals(*self.simulation(self.guess)))
 
         reorder(self.problem, distance, rows, generator, tries)
+
+    @torch.no_grad()
+    def relabel(self, generator: torch.Generator, tries: int) -> None:
+        """Give an example another class wherever that fits better."""
+        labels, classes = self.guess.targets, self.problem.classes
+        is_replayed = self.simulation.route == "replay" and self.problem.has_hidden_labels
+        if self.simulation.targets is not Targets.LABELS or not is_replayed:
+            return
+        least = self.state.mismatch()
+        for at in torch.randperm(len(labels), generator=generator)[: tries // classes].tolist():
+            best = first = int(labels[at])
+            for other in (other for other in range(classes) if other != first):
+                labels[at] = other
+                if (value := self.state.mismatch()) < least:
+                    least, best = value, other
+            labels[at] = best
 
     def _move_errors(self, direction: Tensor, decay: float) -> None:
         # A trained model's errors span orders of magnitude, so each steps by its own size.

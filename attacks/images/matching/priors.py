@@ -42,6 +42,12 @@ def balancing_weight(fit: Tensor, prior: Tensor, balance: float) -> Tensor:
     return balance * fit.norm() / prior.norm().clamp(min=1e-30)
 
 
+def balancing_weights(fit: Tensor, prior: Tensor, balance: float) -> Tensor:
+    """The same for each image, since one weight would blur those that leave a faint trace."""
+    own, smooth = (torch.linalg.vector_norm(t, dim=(1, 2, 3), keepdim=True) for t in (fit, prior))
+    return balance * own / smooth.clamp(min=1e-30)
+
+
 def _steps(pixels: Tensor) -> tuple[Tensor, Tensor]:
     right = torch.cat([pixels[..., 1:], pixels[..., -1:]], -1)
     below = torch.cat([pixels[..., 1:, :], pixels[..., -1:, :]], -2)

@@ -17,6 +17,7 @@ from harness.core.errors import InputError
 from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
+from meta import Params
 
 from ...client_code import is_differentiable, passes_targets_on
 from ...distortion import alters_training, compression_error, distortion_of, stages
@@ -27,6 +28,7 @@ from ..head_reading import HeadReading, read_head
 from ..labels import recover_labels
 from ..size import Footprint
 from ..targets import binary_labels, explaining_targets, is_cross_entropy
+from .metric import Metric
 from .smoothness import has_kinks
 from .working_model import working_copy
 
@@ -68,6 +70,24 @@ class Problem:
         """A fresh copy to search on. Its trained tensors are those that are matched."""
         return working_copy(self.observation.model, lean)
 
+    def metric(self, target: Params, statistics: Params, unmixers: Params) -> Metric:
+        """The distance from those of the update's tensors and statistics that are matched."""
+        return Metric(target, statistics, self.inputs.count, unmixers, self.prunes_gradients)
+
+    @cached_property
+    def solution(self) -> Tensor | None:
+        """The pixels, where a closed form gives them."""
+        return None
+
+    @property
+    def is_matched_by_position(self) -> bool:
+        return False
+
+    @property
+    def has_independent_tensors(self) -> bool:
+        """Whether freezing some tensors leaves the update of the others as it is."""
+        return self.observation.training is None
+
     def smaller(self, observation: Observation) -> "Problem":
         """For the same model and update, but fewer steps or images. It copies no weights."""
         problem = copy.copy(self)
@@ -89,7 +109,7 @@ class Problem:
 
     @cached_property
     def labels(self) -> Tensor | None:
-        """Granted, or else read from the head and sorted. None where they cannot be read."""
+        """Granted, or else read from the head. None where they cannot be read."""
         seen = self.observation
         if seen.labels is not None:
             is_real = seen.labels.is_floating_point()
@@ -102,9 +122,16 @@ class Problem:
             )
             seen = replace(seen, training=joint, clients=None)
         try:
-            return recover_labels(seen, self.inputs)
+            labels = recover_labels(seen, self.inputs)
         except InputError:
             return self._binary_labels()
+        return self._dealt(labels) if self._has_parts else labels
+
+    def _dealt(self, labels: Tensor) -> Tensor:
+        """Sorted labels go to the groups in turn: the head shows only those of a step's last."""
+        groups = torch.tensor(self.groups())
+        turns = torch.arange(len(groups)) - groups  # A group's number is its first place.
+        return labels[turns.argsort(stable=True).argsort()]
 
     @torch.no_grad()
     def _binary_labels(self) -> Tensor | None:
@@ -245,6 +272,16 @@ class Problem:
         """Whether each example enters one gradient, so that errors replay it exactly."""
         training = self.observation.training
         return training is None or training.epochs == training.rule.parts == 1
+
+    @property
+    def has_hidden_labels(self) -> bool:
+        """Whether some examples only adapt the weights, so that the head does not show theirs."""
+        return self._has_parts and self.observation.labels is None and self.is_classifier
+
+    @property
+    def _has_parts(self) -> bool:
+        training = self.observation.training
+        return training is not None and training.rule.parts > 1
 
     def groups(self) -> list[int]:
         """For each place in the batch, a number that it shares with those that are alike."""

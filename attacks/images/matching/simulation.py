@@ -15,6 +15,7 @@ from ...stand_in import norm, undone
 from ..errors import linear_loss
 from .guess import Guess, Targets
 from .problem import Problem
+from .signs import RoundedKinks, as_signs, as_steps, shows_signs, with_derivative_of
 from .statistics import Statistics
 from .working_model import accepts_channels_last
 
@@ -33,6 +34,7 @@ class Simulation:
         channel_aware: False compares the raw update with what arrived.
         statistics: Which BatchNorm statistics to compare too.
         lean: May leave out tensors that cost much and tell little.
+        straight_through: Signs and adaptive steps take the derivative of the gradient behind them.
 
     Attributes:
         replays_client: Whether it runs the client's algorithm and the defences within its steps.
@@ -47,6 +49,7 @@ class Simulation:
         channel_aware: bool = True,
         statistics: Literal["none", "granted", "running"] = "none",
         lean: bool = False,
+        straight_through: bool = False,
     ) -> None:
         seen = problem.observation
         self.route, self.targets, self._inputs = route, targets, problem.inputs
@@ -54,7 +57,7 @@ class Simulation:
         hooks = "stand_in", "decode_update", *TRAINING_STAGES
         is_joint = problem.distortion.scaled or undone(seen) is not seen
         is_joint |= any(defence.overrides(*hooks) for defence in seen.channel.defences)
-        model = problem.working_model(lean and seen.training is None and not is_joint)
+        model = problem.working_model(lean and problem.has_independent_tensors and not is_joint)
         self.layout = torch.contiguous_format
         # A plug-in's code may `view` tensors, which needs the client's own layout.
         if not problem.runs_plug_ins and accepts_channels_last(model, problem.sample):
@@ -77,8 +80,11 @@ class Simulation:
         self._replay = replay(seen, model=model, loss_fn=linear_loss if takes_errors else None)
         self.channel_aware = channel_aware
         self._guesses_errors = takes_errors and problem.labels is None
-        # Each client of a sum has its own channel, and the surrogate has no clients.
-        self.imitates_channel = channel_aware and (route == "replay" or seen.clients is None)
+        self._takes_signs = straight_through and channel_aware and shows_signs(seen)
+        self._borrows_derivative = self._takes_signs or (straight_through and problem.is_adaptive)
+        has_clients = route == "replay" and not self._borrows_derivative
+        # Each client of a sum has its own channel, and one gradient for all has no clients.
+        self.imitates_channel = channel_aware and (has_clients or seen.clients is None)
         # The mean of the points where the steps took their gradients, as a logit.
         self._midway = math.log(max(problem.steps - 1, 0.01) / (problem.steps + 1))
         rate = seen.training.optimizer.learning_rate if seen.training else 1.0
@@ -89,7 +95,7 @@ class Simulation:
         """A guess whose update has about the observed size, wherever that size is free."""
         pixels = pixels.contiguous(memory_format=self.layout)
         guess = Guess(pixels, targets.clone(), pixels.new_zeros(2))
-        guess.surrogate[0] = self._midway if self.route == "surrogate" else 0.0
+        guess.surrogate[0] = self._midway
         if self._guesses_errors:
             self._aim_errors(guess)
         if self.route == "surrogate":
@@ -132,10 +138,32 @@ class Simulation:
 
     def _received(self, guess: Guess) -> Params:
         examples = self._examples(guess)
+        if self._borrows_derivative:
+            return self._straight_through(examples, guess)
         if self.route == "replay" and self.imitates_channel:
             return self._replay(examples)
         update = self._unsent(examples, guess)
         return self._replay.channel(update) if self.imitates_channel else update
+
+    def _straight_through(self, examples: ImageExamples, guess: Guess) -> Params:
+        """The client's own result, with the derivative of the gradient behind it."""
+        lender = None
+        if torch.is_grad_enabled():
+            with RoundedKinks():
+                behind = self._midway_gradient if self._is_adaptive else self._unsent
+                lender = behind(examples, guess)
+            if self.statistics is not None:
+                self.statistics.forget()  # The client made no such pass.
+        # Only the statistics need the steps' own derivative.
+        with torch.set_grad_enabled(lender is not None and self.statistics is not None):
+            update = self._unsent(examples, guess)
+        if self._takes_signs:
+            update = as_signs(update, self.target)
+        elif self.route == "surrogate":
+            update = as_steps(update, self.target)
+        update = update if lender is None else with_derivative_of(update, lender)
+        is_sent = self.imitates_channel and not self._takes_signs
+        return self._replay.channel(update) if is_sent else update
 
     def _unsent(self, examples: ImageExamples, guess: Guess) -> Params:
         if self.route == "replay":

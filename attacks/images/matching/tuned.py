@@ -6,13 +6,16 @@ from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, PositiveFloat
+from torch import Tensor
 
 from harness.core.errors import InputError
+from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 
 from ...attack import ATTACKS
 from ...distortion import distortion_of
 from ...informed import informed
+from ..patches import find_patch_embedding
 from .cut import CutProblem, find_cut
 from .descent import Descent
 from .guess import Targets
@@ -21,6 +24,7 @@ from .mixed import MixedProblem
 from .problem import Problem
 from .search import Matching, Pace, State
 from .simulation import Route, Simulation
+from .tokens import TokenProblem
 from .tuning import best_route, default_balance, phases_of, regime_of
 
 _TRACING_PAYS_AFTER = 300
@@ -40,12 +44,11 @@ class GradientMatching(Matching):
 
     Args:
         step_size: Adam's first step, in pixel values. It decays to zero along a cosine. By default
-            it is 0.15, or 0.3 where a search is prone to false fits.
+            it is 0.15, or 0.3 where a search is prone to false fits, or 0.2 on a transformer.
         balance: The length of the prior's gradient over that of the distance's. By default it
             follows from the number of images, the model's BatchNorm mode and the channel.
         route: `replay` repeats the client's steps, and `surrogate` takes one gradient between
-            its start and its end (SME). `auto` replays unless that is too dear, or the
-            optimizer is adaptive.
+            its start and its end (SME). `auto` replays unless that is too dear.
     """
 
     step_size: PositiveFloat | None = None
@@ -55,12 +58,12 @@ class GradientMatching(Matching):
     def problem(self, observation: Observation) -> Problem:
         """As an attacker poses it who knows what the defences declare."""
         if not self.channel_aware:
-            return Problem(observation)
+            return _plain_problem(observation)
         declared, observation = distortion_of(observation), informed(observation)
         if declared.sampled and (cut := find_cut(observation)):
             return CutProblem(observation, cut)
         is_mixed = declared.mixed and observation.inputs.known_count != 1
-        return MixedProblem(observation) if is_mixed else Problem(observation)
+        return MixedProblem(observation) if is_mixed else _plain_problem(observation)
 
     def replays(self, problem: Problem) -> bool:
         return self._route(problem) == "replay"
@@ -69,6 +72,9 @@ class GradientMatching(Matching):
         return HISTORY_COPIES if problem.is_smooth else 0
 
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
+        if problem.solution is not None:
+            yield from self._around_solution(problem, problem.solution, pace, generator)
+            return
         descent = self._first_descent(problem, generator)
         yield descent.state
         step_size = self.step_size or regime_of(problem).step_size
@@ -84,6 +90,7 @@ class GradientMatching(Matching):
                 if reorderings and progress >= reorderings[0]:
                     del reorderings[0]
                     descent.reorder(generator, tries=pace.steps // 3)
+                    descent.relabel(generator, tries=int(expected) // 3)
                 descent.step(step_size, balance, progress)
                 yield descent.state
 
@@ -101,6 +108,21 @@ class GradientMatching(Matching):
         if not pace.is_late():
             for _ in descent.polish(0.0, pace.is_late) if is_exact else steps:
                 yield descent.state
+
+    def _around_solution(
+        self, problem: Problem, pixels: Tensor, pace: Pace, generator: torch.Generator
+    ) -> Iterator[State]:
+        """The pixels stay as they are. Only where no label can be read is there a search."""
+        notes = {"traced": False, "head_solved": False, "patches_solved": True}
+        if problem.labels is not None:
+            simulation = self._simulation(problem, Targets.LABELS)
+            yield State(simulation.start(pixels, problem.labels), simulation, notes)
+            return
+        simulation = self._simulation(problem, Targets.OUTPUT_GRADIENTS)
+        descent = Descent(problem, simulation, pixels, problem.starting_errors(pixels, generator))
+        while True:
+            yield State(descent.guess, simulation, notes)
+            descent.step(0.0, 0.0, pace.progress)
 
     def _first_descent(self, problem: Problem, generator: torch.Generator) -> Descent:
         pixels = problem.noise(generator)
@@ -135,9 +157,19 @@ class GradientMatching(Matching):
             # Only the replay runs the forward passes that made the statistics, and no others.
             statistics="granted" if self.replays(problem) else "none",
             lean=True,
+            straight_through=True,
         )
 
     def _route(self, problem: Problem) -> Route:
         if self.route == "surrogate" and problem.observation.training is None:
             raise InputError("route: the surrogate stands for local steps, and this is a gradient.")
         return best_route(problem) if self.route == "auto" else self.route
+
+
+def _plain_problem(observation: Observation) -> Problem:
+    inputs = observation.inputs
+    if isinstance(inputs, ImageInput) and (
+        found := find_patch_embedding(observation.model, inputs)
+    ):
+        return TokenProblem(observation, found)
+    return Problem(observation)

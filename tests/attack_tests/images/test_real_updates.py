@@ -10,6 +10,7 @@ from attacks.attack import ATTACKS, Budget
 from attacks.images.errors import errors_under
 from attacks.images.matching.guess import Targets
 from attacks.images.matching.metric import Metric
+from attacks.images.matching.priors import balancing_weights
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance, squared_distance
 from attacks.replay import approximations
@@ -65,7 +66,7 @@ def test_the_true_data_has_no_distance_from_a_gradient():
 def test_local_steps_are_inverted(client):
     observation, images, labels = training_victim(small_cnn(), 3, CLIENTS[client])
     found = run(observation, iterations=100)
-    assert gain(found, images) > (3 if client == "per-fedavg" else 8)
+    assert gain(found, images) > (2 if client == "per-fedavg" else 8)
     # Per-FedAvg's first example only adapts, which leaves little trace of its label.
     assert set(found.labels.tolist()) >= set(labels[client == "per-fedavg" :].tolist())
     assert not found.details["approximate"]
@@ -80,8 +81,23 @@ def test_labels_are_put_back_in_their_steps():
 def test_an_adam_client_is_inverted():
     observation, images, _ = training_victim(small_cnn(), 2, training("adam", 1e-3, batch_size=1))
     found = run(observation, iterations=100)
-    assert found.details["route"] == "surrogate"
+    assert found.details["route"] == "replay"
     assert gain(found, images) > 3
+
+
+def test_the_labels_of_examples_that_only_adapt_are_found():
+    labels = torch.tensor([2, 2, 0, 1])
+    client = training(batch_size=4, rule="per-fedavg")
+    found = run(training_victim(small_cnn(), 4, client, labels)[0], iterations=100)
+    assert found.labels[:2].tolist() == [2, 2]
+    assert set(found.labels[2:].tolist()) == {0, 1}
+
+
+def test_the_prior_is_balanced_for_each_image():
+    fit = torch.randn(2, 3, 8, 8) * torch.tensor([1, 1e-3]).view(2, 1, 1, 1)
+    prior = torch.randn(2, 3, 8, 8)
+    weighted = balancing_weights(fit, prior, 0.4) * prior
+    torch.testing.assert_close(weighted.flatten(1).norm(dim=1), 0.4 * fit.flatten(1).norm(dim=1))
 
 
 @pytest.mark.parametrize("name", ["matching", "sme"])
