@@ -113,7 +113,9 @@ def observe(model: nn.Module, examples: ImageExamples, case: Case) -> Victim:
         case.training.run(model, examples)
         after = {name: tensor.clone() for name, tensor in model.state_dict().items()}
         model.load_state_dict(before)
-        seen = Observation.from_weights(model, after, inputs, case.training, channel=case.channel)
+        seen = Observation.from_weights(
+            model, after, inputs, case.training, channel=case.channel, statistics=case.train_mode
+        )
     return Victim(seen, examples.pixels(), examples.labels)
 
 
