@@ -88,7 +88,9 @@ class Descent:
         for_pixels, for_targets, for_surrogate = self._adams
         decay = cosine_decay(progress)
         prior = roughness_gradient(pixels)
-        weight = balancing_weights(fit, prior, balance).clamp(min=self._least_weight * progress)
+        # Top-k leaves an image so few entries that it needs the whole batch's weight.
+        balancing = balancing_weight if self.problem.distortion.keeps_largest else balancing_weights
+        weight = balancing(fit, prior, balance).clamp(min=self._least_weight * progress)
         direction = for_pixels.direction(fit.addcmul(prior, weight), coarse=1 - progress)
         pixels.add_(direction, alpha=step_size * decay).clamp_(0, 1)
         if self._constraints is not None:

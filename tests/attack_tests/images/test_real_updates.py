@@ -67,8 +67,10 @@ def test_local_steps_are_inverted(client):
     observation, images, labels = training_victim(small_cnn(), 3, CLIENTS[client])
     found = run(observation, iterations=100)
     assert gain(found, images) > (2 if client == "per-fedavg" else 8)
-    # Per-FedAvg's first example only adapts, which leaves little trace of its label.
-    assert set(found.labels.tolist()) >= set(labels[client == "per-fedavg" :].tolist())
+    if client == "per-fedavg":  # The label of the last step's lone example may be missed.
+        assert found.labels[:2].equal(labels[:2])
+    else:
+        assert set(found.labels.tolist()) == set(labels.tolist())
     assert not found.details["approximate"]
 
 
