@@ -160,8 +160,8 @@ def test_an_existing_cluster_is_used_and_left_running(project, embedded):
     code, log = run(project, "metamonkey", *arguments, cwd=project / "home")
     assert code == 0, log
     cells = json.loads((project / "study" / "results.json").read_text())["cells"]
-    assert [cell["verdict"] for cell in cells] == ["leaks", "inconclusive"]
-    assert len(list(project.glob("study/runs/*/attacks/*/comparison.png"))) == 4
+    assert [cell["verdict"] for cell in cells] == ["leaks", "resisted this attack"]
+    assert len(list(project.glob("study/runs/*/attacks/*/comparison.png"))) == 2 + 3 * 2
     assert "raylet" in {process.name() for process in started_in(project)}
 
 
