@@ -46,7 +46,7 @@ def _privacy_notes(last: dict[str, Any]) -> list[str]:
     uncovered = [
         "the seed in config.json, which gives the noise away",
         "the hash of the data in provenance.json",
-        "partition.safetensors, checkpoint/clients, truth and attacks",
+        "partition.safetensors, checkpoint/clients, truth, questions and attacks",
         "anything granted to an attacker",
         "clients' failures, and the losses and scores on their own data",
     ]

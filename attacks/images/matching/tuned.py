@@ -15,6 +15,7 @@ from harness.observation import Observation
 from ...attack import ATTACKS
 from ...distortion import distortion_of
 from ...informed import informed
+from ...replay import check_replayable
 from ..patches import find_patch_embedding
 from .cut import CutProblem, find_cut
 from .descent import Descent
@@ -167,6 +168,7 @@ class GradientMatching(Matching):
 
 
 def _plain_problem(observation: Observation) -> Problem:
+    check_replayable(observation.model)
     inputs = observation.inputs
     if isinstance(inputs, ImageInput) and (
         found := find_patch_embedding(observation.model, inputs)
