@@ -10,6 +10,7 @@ from ..head_reading import HeadReading
 from .adam import AdamDirections
 from .constraints import ErrorConstraints
 from .guess import Guess, Targets, cosine_decay
+from .labelling import groups
 from .lbfgs import minimise
 from .priors import (
     TYPICAL_ROUGHNESS,
@@ -119,7 +120,7 @@ class Descent:
         return minimise(objective, list(compress(self.guess, self._is_free)), is_late)
 
     def reorder(self, generator: torch.Generator, tries: int) -> None:
-        if self.simulation.route == "surrogate" or len(set(self.problem.groups())) == 1:
+        if self.simulation.route == "surrogate" or not groups(self.problem.observation).any():
             return
         rows = [self.guess.pixels, self.guess.targets]
         rows += self._adams[0].levels.moments() + self._adams[1].moments()

@@ -10,6 +10,7 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+from .labelling import groups
 from .problem import Problem
 
 _FAINTEST = 0.01
@@ -33,9 +34,9 @@ class MixedProblem(Problem):
         if not (self.is_classifier and self.has_one_error_each):
             return pixels, errors
         soft = self._outputs(pixels).softmax(1) - errors
-        pixels, groups = pixels.clone(), torch.tensor(self.groups())
-        for group in groups.unique():
-            rows = groups == group
+        pixels, places = pixels.clone(), groups(self.observation)
+        for group in places.unique():
+            rows = places == group
             pixels[rows] = unblended(pixels[rows], soft[rows])
         return self.in_granted_order(pixels, errors)
 

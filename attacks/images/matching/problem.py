@@ -1,12 +1,10 @@
-"""What one observation asks of matching: its labels, its size, and how a result is judged."""
+"""What one observation asks of matching: its size, and what a search may assume of it."""
 
 import copy
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, one_hot
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -14,20 +12,19 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from harness.channel.defences import TRAINING_STAGES
 from harness.core.errors import InputError
-from harness.modalities.images.examples import ImageExamples
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from meta import Params
 
 from ...client_code import is_differentiable, passes_targets_on
 from ...distortion import alters_training, compression_error, distortion_of, stages
-from ...replay import BareReplay, approximations, known_differences
+from ...replay import approximations, known_differences
 from ...steps import is_linear, step_count
 from ..errors import errors_under, heads_of
 from ..head_reading import HeadReading, read_head
-from ..labels import recover_labels
 from ..size import Footprint
-from ..targets import binary_labels, explaining_targets, is_cross_entropy
+from ..targets import explaining_targets, is_cross_entropy
+from .labelling import has_parts, order_for, read_binary_labels, read_classes
 from .metric import Metric
 from .smoothness import has_kinks
 from .working_model import working_copy
@@ -114,44 +111,11 @@ class Problem:
         if seen.labels is not None:
             is_real = seen.labels.is_floating_point()
             return seen.labels.to(self._like) if is_real else seen.labels.to(self._like.device)
-        if seen.clients is not None and seen.training is not None:
-            # The mean of clients' steps is about one client's steps on their joint batches.
-            size = seen.training.batch_size
-            joint = seen.training.model_copy(
-                update={"batch_size": size and size * len(self.counts)}
-            )
-            seen = replace(seen, training=joint, clients=None)
-        try:
-            labels = recover_labels(seen, self.inputs)
-        except InputError:
-            return self._binary_labels()
-        return self._dealt(labels) if self._has_parts else labels
-
-    def _dealt(self, labels: Tensor) -> Tensor:
-        """Sorted labels go to the groups in turn: the head shows only those of a step's last."""
-        groups = torch.tensor(self.groups())
-        turns = torch.arange(len(groups)) - groups  # A group's number is its first place.
-        return labels[turns.argsort(stable=True).argsort()]
-
-    @torch.no_grad()
-    def _binary_labels(self) -> Tensor | None:
-        """A batch's update lies between those of all 0s and all 1s, by the fraction of 1s."""
-        seen, count = self.observation, self.inputs.count
-        if count == 1 or self.head_widths != [1] or self.is_adaptive:
-            return None
-        ends = binary_labels(seen.loss_fn, self.model(self.sample), len(self.sample))
-        if ends is None:
-            return None
+        labels = read_classes(seen, self.inputs)
+        if labels is not None or self.inputs.count == 1 or self.is_adaptive:
+            return labels
         pixels = self.noise(torch.Generator().manual_seed(0), spread=0.2)
-        replay = BareReplay(seen, model=self.model)
-        zeros, ones = (
-            replay.unsent(ImageExamples(pixels, end.expand(count, *end.shape), self.inputs))
-            for end in ends
-        )
-        along = sum(((t - zeros[n]) * (ones[n] - zeros[n])).sum() for n, t in seen.update.items())
-        fraction = along / sum((ones[name] - zeros[name]).square().sum() for name in seen.update)
-        is_one = torch.arange(count).flip(0).to(pixels.device) + 0.5 < count * fraction
-        return ends[is_one.long()]
+        return read_binary_labels(seen, self.model, pixels) if self.head_widths == [1] else None
 
     @cached_property
     def head(self) -> HeadReading | None:
@@ -276,24 +240,8 @@ class Problem:
     @property
     def has_hidden_labels(self) -> bool:
         """Whether some examples only adapt the weights, so that the head does not show theirs."""
-        return self._has_parts and self.observation.labels is None and self.is_classifier
-
-    @property
-    def _has_parts(self) -> bool:
-        training = self.observation.training
-        return training is not None and training.rule.parts > 1
-
-    def groups(self) -> list[int]:
-        """For each place in the batch, a number that it shares with those that are alike."""
-        training = self.observation.training
-        found: list[int] = []
-        for count in self.counts:
-            cuts = [slice(0, count)] if training is None else training.schedule(count)
-            for cut in dict.fromkeys((cut.start, cut.stop) for cut in cuts):
-                size, parts = cut[1] - cut[0], training.rule.parts if training else 1
-                for part in range(parts):
-                    found += [len(found)] * (size * (part + 1) // parts - size * part // parts)
-        return found
+        seen = self.observation
+        return has_parts(seen) and seen.labels is None and self.is_classifier
 
     def workload(self, replayed: bool) -> tuple[int, int]:
         """In one iteration: how often each image is passed, and how many gradients are taken."""
@@ -338,7 +286,7 @@ class Problem:
         """Both, rearranged so that each image goes with the granted class that it suggests."""
         if self.observation.labels is None or self.labels is None or not self.is_classifier:
             return pixels, errors
-        order = torch.from_numpy(linear_sum_assignment(errors[:, self.labels].T.cpu())[1])
+        order = order_for(self.labels, errors)
         return pixels[order], errors[order]
 
     def labels_for(self, pixels: Tensor, errors: Tensor, mismatch: float) -> Tensor | None:

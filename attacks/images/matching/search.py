@@ -21,6 +21,7 @@ from ...replay import known_differences
 from ..errors import has_batch_outputs
 from .guess import Guess, Targets
 from .in_time import in_time
+from .labelling import groups
 from .problem import Problem
 from .simulation import Simulation, cosine_distance
 
@@ -267,8 +268,8 @@ def reorder(
         generator: Picks the pairs.
         tries: The most pairs to try.
     """
-    groups = torch.tensor(problem.groups())
-    pairs = (groups[:, None] < groups).nonzero()
+    places = groups(problem.observation)
+    pairs = (places[:, None] < places).nonzero()
     if problem.observation.labels is not None or not len(pairs) or tries < 1:
         return
     least = distance()
