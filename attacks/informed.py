@@ -10,9 +10,10 @@ from harness.channel.defences import Defence, Step
 from harness.models.copying import copy_model
 from harness.models.state import trainable_parameters
 from harness.observation import Observation
-from harness.privacy.distortion import Distortion
+from harness.privacy.distortion import Distortion, Stage
 from meta import Params
 
+from .distortion import stages
 from .steps import step_count
 
 _MASKED = Distortion(masked=True)
@@ -38,6 +39,18 @@ def informed(seen: Observation) -> Observation:
     if list(map(id, defences)) == list(map(id, seen.channel.defences)):
         return seen
     return replace(seen, channel=seen.channel.model_copy(update={"defences": defences}))
+
+
+def may_be_masked(seen: Observation, name: str) -> bool:
+    """Whether a stage may have left out entries of that tensor."""
+    return any(_may_mask(seen, stage, name) for stage in stages(seen) if stage.distortion().masked)
+
+
+def _may_mask(seen: Observation, stage: Stage, name: str) -> bool:
+    if isinstance(stage, Defence) and not stage.overrides("defend_batch", "apply"):
+        with suppress(Exception):  # A plug-in may raise anything at what it was not written for.
+            return bool(_left_out(seen, stage, 0)[name].any())
+    return True
 
 
 def _observed_mask(seen: Observation, defence: Defence) -> Defence | None:

@@ -11,6 +11,7 @@ from harness.observation import Observation
 
 from ..attack import Attack, Budget, Reconstruction
 from ..distortion import distortion_of
+from ..informed import informed
 from ..layers.reading import Reading
 from ..replay import known_differences
 from ..steps import step_count
@@ -28,7 +29,9 @@ def onward(
     observation: Observation, matching: Attack, reading: Reading, start: Reconstruction
 ) -> Attack:
     """`matching` from `start`, if the features give each example's errors exactly."""
-    is_exact = distortion_of(observation).exact and not known_differences(observation)
+    # A mask of another layer leaves this one's features as they were.
+    declared = replace(distortion_of(observation), masked=False)
+    is_exact = declared.exact and not known_differences(informed(observation))
     is_exact &= step_count(observation) == 1 and len(reading.split) == len(start.inputs)
     if not (is_exact and isinstance(matching, GradientMatching)):
         return matching
@@ -48,7 +51,7 @@ class _Onward(GradientMatching):
     known: HeadReading
 
     def problem(self, observation: Observation) -> Problem:
-        return _Known(observation, self.known)
+        return _Known(informed(observation), self.known)
 
     def search(self, problem: Problem, pace: Pace, generator: torch.Generator) -> Iterator[State]:
         states = super().search(problem, pace, generator)

@@ -11,10 +11,12 @@ from harness.models.copying import copy_model
 from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
+from ..distortion import distortion_of
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
 from ..images.features import ITERATIONS
 from ..replay import BareReplay, Replay
 from ..steps import replayable, step_count
+from .dense import DenseLayer
 from .domain import domain_of
 from .labels import labels_of
 from .reading import Reading, is_late, read_layers
@@ -73,8 +75,7 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
         # A replay settles what zeros cannot, where they are few or later steps moved them.
         certified = certified | (mismatch < _REPLAYED)
     verified = layer.takes_examples and bool(certified.all())
-    if any(defence.overrides("defend_batch") for defence in observation.channel.defences):
-        # The layer took the defended batch, which only a replay can tell from the client's.
+    if _needs_replay(observation, layer):
         verified &= mismatch < _REPLAYED
         certified = certified & verified
     ignored = [
@@ -104,6 +105,12 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
     }
     labels = torch.full((domain.count,), UNKNOWN_LABEL) if labels is None else labels.cpu()
     return Reconstruction(values.cpu(), labels, "closed-form", mismatch, details=details)
+
+
+def _needs_replay(observation: Observation, layer: DenseLayer) -> bool:
+    """Whether the update may separate perfectly into rows that are not the client's examples."""
+    changes_batch = any(d.overrides("defend_batch") for d in observation.channel.defences)
+    return changes_batch or layer.may_lack_columns or distortion_of(observation).unknown
 
 
 def _from_features(

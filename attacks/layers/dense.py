@@ -17,6 +17,7 @@ from harness.observation import Observation
 
 from ..images.gradients import mean_gradient, unshifted_update
 from ..images.head import Call, parameter_names, trace
+from ..informed import may_be_masked
 from ..replay import without_randomness
 from ..steps import step_count
 from .domain import Domain
@@ -63,6 +64,18 @@ class DenseLayer:
         seen = self._probe.observation
         update = unshifted_update(seen)
         return _joined([mean_gradient(seen, n, self.domain.count, update) for n in self.names])
+
+    @cached_property
+    def may_lack_columns(self) -> bool:
+        """Whether a mask may have hidden some features of every example, which keeps the rank."""
+        has_gaps = not self.gradient.any(0).all()
+        return has_gaps and may_be_masked(self._probe.observation, self.names[0])
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether it takes enough features to rebuild an example from."""
+        values = math.prod(self.domain.inputs.example_shape)
+        return self.weights.shape[1] >= self.domain.fewest_features * values
 
     @cached_property
     def gates_in_time(self) -> Tensor:
@@ -149,8 +162,7 @@ def dense_layers(observation: Observation, domain: Domain) -> Iterator[DenseLaye
         (at for at, (call, _) in enumerate(probe.calls) if call.input.numel() == probe.size), 0
     )
     layer = DenseLayer(probe, *probe.calls[start])
-    is_narrow = layer.weights.shape[1] < domain.fewest_features * math.prod(shape)
-    if not layer.takes_examples and (is_narrow or start == len(probe.calls) - 1):
+    if not (layer.takes_examples or (layer.is_wide and start < len(probe.calls) - 1)):
         raise none
     yield layer
     for calls in probe.calls[start + 1 :]:

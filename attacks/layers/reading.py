@@ -1,8 +1,9 @@
 """What a model's first dense layer took, from whichever layer separates the batch best."""
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice, pairwise
 
 import torch
 
@@ -58,7 +59,7 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
     chain: list[DenseLayer] = []
     best: Reading | None = None
     reasons, spent, steps = [], 0, step_count(observation)
-    for layer in dense_layers(observation, domain):
+    for layer in _past_a_mask(dense_layers(observation, domain)):
         if chain and len(chain[-1].weights) <= domain.count:
             break  # So few units cannot tell that many examples' features apart.
         chain = [*chain, layer]
@@ -82,6 +83,16 @@ def read_layers(observation: Observation, budget: Budget, rounds: int) -> Readin
     return _in_training_order(
         observation, replace(best, rounds=spent, interrupted=found.interrupted)
     )
+
+
+def _past_a_mask(layers: Iterator[DenseLayer]) -> Iterable[DenseLayer]:
+    """Without the first, if it lacks columns and the next hidden layer can take its place."""
+    first = next(layers)
+    if not first.may_lack_columns:
+        return itertools.chain([first], layers)
+    later = list(layers)
+    can_replace = len(later) > 1 and later[0].is_wide and not later[0].may_lack_columns
+    return later if can_replace else [first, *later]
 
 
 def _factors(observation: Observation, layer: DenseLayer) -> LowRank:
@@ -131,7 +142,7 @@ def _search(
     patience = max(_FEWEST_IDLE_ROUNDS, most * _CHEAP_RANK // factors.rank // len(chain) ** 2)
     rounds = last_progress = 0
     try:
-        for split in islice(guesses, most):
+        for split in itertools.islice(guesses, most):
             rounds, found = rounds + 1, judged(split)
             if found.certificate.beats(best.certificate, margin=0.1):
                 last_progress = rounds
@@ -157,7 +168,7 @@ def _carried_back(found: Reading, steps: int) -> Reading:
     split, certificate = found.split, found.certificate
     # Over several steps the errors went back through other weights than the first.
     is_exact = bool(certificate.certified.all()) and steps == 1
-    for later, layer in pairwise(reversed(found.chain)):
+    for later, layer in itertools.pairwise(reversed(found.chain)):
         is_open = ((split.features > 0) & ~split.absent)[:, :-1]
         errors = split.errors @ later.weights[:, :-1] * is_open * layer.slopes
         lengths = errors.norm(dim=1, keepdim=True).clamp(min=1e-100)

@@ -10,6 +10,7 @@ from harness.observation import Observation
 from ..attack import UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..crafted.attack import CraftedBins
 from ..crafted.bins import find_bins
+from ..distortion import distortion_of
 from ..steps import replayable
 from .closed_form import ClosedForm, mismatch_of, part_of, rebuilt
 from .reading import Reading
@@ -33,70 +34,105 @@ def strongest(
     The layer is read as bins if a malicious server crafted it, and else by the closed form.
     """
     device = next(observation.model.parameters()).device
-    with borrowed_torch_generator(derive_seed(seed, "attack"), device):
-        return _strongest(observation, budget, seed, matching)
-
-
-def _strongest(
-    observation: Observation, budget: Budget, seed: int, matching: Attack
-) -> Reconstruction:
     is_crafted = observation.crafted or find_bins(observation) is not None
-    try:
-        found = (
-            CraftedBins().run(observation, budget, seed)
-            if is_crafted
-            else ClosedForm().read(observation, part_of(budget, 1.0, _UNREPORTED))
-        )
-    except InputError as reason:
-        key = "crafted" if is_crafted else "closed_form"
-        return _noting(_match(observation, budget, seed, matching), **{key: str(reason)})
-    if isinstance(found, Reading):
-        found = _from_reading(observation, found, budget, seed, matching)
-    elif not (found.details["legible"] or found.details["interrupted"]):
-        found = _or_matching(observation, found, budget, seed, matching, "crafted")
+    with borrowed_torch_generator(derive_seed(seed, "attack"), device):
+        found = (_by_bins if is_crafted else _by_separation)(observation, budget, seed, matching)
     budget.report(1)
     return found
 
 
-def _from_reading(
-    observation: Observation, reading: Reading, budget: Budget, seed: int, matching: Attack
+def _by_bins(
+    observation: Observation, budget: Budget, seed: int, matching: Attack
 ) -> Reconstruction:
+    try:
+        found = CraftedBins().run(observation, budget, seed)
+    except InputError as reason:
+        return _noting(_match(observation, budget, seed, matching), crafted=str(reason))
+    if found.details["legible"] or found.details["interrupted"]:
+        return found
+    return _or_matching(observation, found, budget, seed, matching, "crafted")
+
+
+def _by_separation(
+    observation: Observation, budget: Budget, seed: int, matching: Attack
+) -> Reconstruction:
+    try:
+        reading = ClosedForm().read(observation, part_of(budget, 1.0, _UNREPORTED))
+        _check_useful(reading)
+    except InputError as reason:
+        return _noting(_match(observation, budget, seed, matching), closed_form=str(reason))
     layer, certificate = reading.layer, reading.certificate
-    count, known = layer.domain.count, int(certificate.certified.sum())
-    beats_matching = layer.takes_examples or count > _MOST_MATCHED
-    if not (layer.takes_examples or certificate.is_legible or known or reading.interrupted):
-        matched = _match(observation, budget, seed, matching)
-        return _noting(matched, closed_form="It did not separate the batch.")
-    is_done = certificate.is_complete if layer.takes_examples else certificate.is_legible
-    is_enough = beats_matching and is_done
-    is_last = is_enough and certificate.is_complete
-    fraction = 1.0 if is_last else 2 * _FEATURES_FRACTION if is_enough else _FEATURES_FRACTION
-    solved = rebuilt(
-        observation, reading, part_of(budget, fraction, (0, 1) if is_last else _UNREPORTED)
-    )
-    # A defence of the batch leaves the rows in doubt, however well they were separated.
-    is_trusted = solved.details["certified"] >= known
-    if solved.details["interrupted"] or solved.details["verified"] or (is_last and is_trusted):
+    solved = rebuilt(observation, reading, _rebuilding_budget(reading, budget))
+    # A defence may leave the rows in doubt, however well they were separated.
+    is_trusted = solved.details["certified"] >= certificate.certified.sum()
+    if solved.details["interrupted"] or solved.details["verified"]:
         return solved
-    is_subtractable = not certificate.is_complete and _has_labels(solved)
-    if is_subtractable and (rest := without_certified(observation, reading, solved)):
-        try:
-            # A much smaller batch may well be separated in its turn.
-            attack = strongest if 2 * known >= count else _match
-            others = attack(rest, part_of(budget, 1.0), seed, matching)
-        except KeyboardInterrupt:
-            return _noting(solved, interrupted=True)
-        if _has_labels(others):
-            whole = _measured(observation, joined(solved, others), budget)
-            return whole if whole.mismatch <= solved.mismatch else _as_ended(solved, others)
-    if is_enough and is_trusted:
+    if is_trusted and (
+        whole := _with_the_rest(observation, reading, solved, budget, seed, matching)
+    ):
+        return whole
+    if is_trusted and _is_enough(reading):
         return solved
-    if certificate.certified.all() and solved.mismatch < _NEAR:
+    # Under a mask the mismatch says little, since a guess loses other entries than the truth did.
+    is_near = solved.mismatch < _NEAR or distortion_of(observation).masked
+    if is_trusted and is_near and certificate.certified.all():
         matching = layer.domain.onward(observation, matching, reading, solved)
     found = _or_matching(observation, solved, budget, seed, matching, "closed_form")
-    if found.method != solved.method and beats_matching and known and is_trusted:
+    keeps_rows = is_trusted and _beats_matching(reading) and certificate.certified.any()
+    if found.method != solved.method and keeps_rows:
         return with_certified(found, solved, certificate.certified.nonzero()[:, 0])
     return found
+
+
+def _check_useful(reading: Reading) -> None:
+    has_rows = reading.certificate.is_legible or reading.certificate.certified.any()
+    if not (has_rows or reading.layer.takes_examples or reading.interrupted):
+        raise InputError("It did not separate the batch.")
+
+
+def _beats_matching(reading: Reading) -> bool:
+    return reading.layer.takes_examples or reading.layer.domain.count > _MOST_MATCHED
+
+
+def _is_enough(reading: Reading) -> bool:
+    """Whether matching the whole batch would add nothing to it."""
+    certificate = reading.certificate
+    is_done = certificate.is_complete if reading.layer.takes_examples else certificate.is_legible
+    return is_done and _beats_matching(reading)
+
+
+def _rebuilding_budget(reading: Reading, budget: Budget) -> Budget:
+    """All the time that is left, but for what a later search may need."""
+    if not _is_enough(reading):
+        return part_of(budget, _FEATURES_FRACTION, _UNREPORTED)
+    if not reading.certificate.is_complete:
+        return part_of(budget, 2 * _FEATURES_FRACTION, _UNREPORTED)
+    return part_of(budget, 1.0)
+
+
+def _with_the_rest(
+    observation: Observation,
+    reading: Reading,
+    solved: Reconstruction,
+    budget: Budget,
+    seed: int,
+    matching: Attack,
+) -> Reconstruction | None:
+    """The certified examples, and an attack on what the others sent. None if that cannot be had."""
+    if reading.certificate.is_complete or not _has_labels(solved):
+        return None
+    if not (rest := without_certified(observation, reading, solved)):
+        return None
+    # A much smaller batch may well be separated in its turn.
+    attack = strongest if 2 * solved.details["certified"] >= len(solved.inputs) else _match
+    try:
+        others = attack(rest, part_of(budget, 1.0), seed, matching)
+    except KeyboardInterrupt:
+        return _noting(solved, interrupted=True)
+    if not _has_labels(others):
+        return None
+    whole = _measured(observation, joined(solved, others), budget)
+    return whole if whole.mismatch <= solved.mismatch else _as_ended(solved, others)
 
 
 def _or_matching(

@@ -107,6 +107,29 @@ def test_soteria_is_replayed_with_the_mask_that_the_message_shows():
     assert attack(examples, seen)[0] > 22
 
 
+@pytest.mark.parametrize("labels", [[2], [2, 4, 1]])
+@pytest.mark.parametrize("widths", [[128], [128, 64]])
+def test_pixels_that_soteria_hid_are_never_called_verified(labels, widths):
+    _, seen = victim(["soteria"], labels, model={"name": "mlp", "widths": widths})
+    assert not attacks.invert(seen, method="closed-form").details["verified"]
+
+
+def test_the_layer_after_soteria_gives_the_images():
+    examples, seen = victim(["soteria"], [2, 4, 1], model={"name": "mlp", "widths": [128, 64]})
+    found = attacks.invert(seen, method="closed-form")
+    assert found.details["from_features"]
+    for image in examples.pixels():
+        assert psnr(found.inputs, image).max() > psnr(torch.full_like(found.inputs, 0.5), image)[0]
+
+
+def test_soteria_on_a_later_layer_leaves_the_first_one_verified():
+    later = {"name": "soteria", "layer": "3"}
+    examples, seen = victim([later], [2, 4, 1], model={"name": "mlp", "widths": [128, 64]})
+    found = attacks.invert(seen)
+    assert found.details["verified"]
+    assert min(psnr(found.inputs, image).max() for image in examples.pixels()) > 60
+
+
 def test_a_mask_that_noise_hides_is_not_read():
     _, seen = victim(["soteria", "noise"], [2])
     assert informed(seen) is seen
