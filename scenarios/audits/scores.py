@@ -46,8 +46,8 @@ def score(
         case = Case(truth, len(names), modality, result["labels_granted"], None, found, scores)
         findings = _findings(case, guesses, result)
         result = result | {"scores": scores, "classes": len(names), "audits": findings}
-        is_open = not findings.get(CONTENT, {}).get("broken")
-        if found is not None and is_open and "truth_advantage" not in result.get("explanation", {}):
+        # Even where content was broken, which may be luck, and then other verdicts rest on this.
+        if found is not None and "truth_advantage" not in result.get("explanation", {}):
             result["explanation"] = _explanation(observation, modality, truth, found)
     if found is not None:
         compared = Comparison(found, truth, result["scores"], names)
@@ -88,7 +88,7 @@ def _finding(audit: Audit, case: Case) -> Row:
 def _explanation(
     load: Callable[[], Observation], modality: Modality, truth: Params, found: Reconstruction
 ) -> Row:
-    """How a failed attack's guess compares with the truth, as an account of the message."""
+    """How an attack's guess compares with the truth, as an account of the message."""
     try:
         observation = load()
         explanation = Explanation(observation, modality.examples(observation.inputs, truth))

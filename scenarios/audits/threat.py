@@ -51,12 +51,10 @@ def threat_model(observation: Observation) -> list[str]:
         f"The client applied {', then '.join(stages) or 'no defence'}, and encoded the result "
         f"as {component_text(COMPRESSORS.describe(channel.compressor))}."
     )
-    granted = {"the labels": observation.labels, "the BatchNorm statistics": observation.statistics}
-    told = " and ".join(name for name, value in granted.items() if value is not None)
-    if told:
-        sentences.append(f"The attacker is also told {told}.")
-    if observation.labels is None:
-        sentences.append("The attacker is not told the labels.")
+    if observation.statistics is not None:
+        sentences.append("The attacker has the BatchNorm statistics that the client's steps left.")
+    is_told = observation.labels is not None
+    sentences.append(f"The attacker is {'also' if is_told else 'not'} told the labels.")
     sentences.append("It never sees the client's data or random numbers.")
     sentences += unmodelled(observation)
     reasons = approximations(observation)

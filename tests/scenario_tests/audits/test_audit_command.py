@@ -37,6 +37,12 @@ def test_whole_clients_leak_membership_and_their_side_messages_content(
     assert {role for name, role in roles(tmp_path) if "probe" in name} == {""}
     assert len({role for name, role in roles(tmp_path) if "probe" not in name}) == 3
 
+    # A message may be broken by luck, so whether the search failed is asked of those too.
+    stored = [json.loads(file.read_text()) for file in tmp_path.glob("attacks/*/result.json")]
+    broken = [own for own in stored if own["audits"]["content"].get("broken")]
+    assert broken
+    assert all("truth_advantage" in own["explanation"] for own in broken)
+
     monkeypatch.delattr(attacks, "invert")
     assert command("audit", tmp_path, "--seconds", 0.2).startswith(said)
 
