@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -16,6 +15,7 @@ from ..aggregation.aggregator import AGGREGATORS
 from ..core.randomness import derive_seed
 from ..core.registry import Component, SettingError
 from ..flower.aggregator import from_object
+from ..flower.quiet import logging_only
 from .canaries import Canaries, CanaryRounds, Trial
 from .central import PrivateMean
 from .epsilon import epsilon as accounted
@@ -90,7 +90,7 @@ def check_epsilon(
         seed=seed,
     )
     aggregator = from_object(aggregator) or AGGREGATORS.resolve(aggregator)
-    with _quiet_flower():
+    with logging_only(logging.ERROR):  # The wrappers log a line for each reply.
         stage = CanaryRounds(aggregator, _floats(weights), claim.clients, claim.clients_per_round)
         found = _measure(claim, stage)
     # Its seed is the run's, which the run's own guarantee already takes for a secret.
@@ -306,15 +306,3 @@ def _floats(weights: Mapping[str, Tensor] | None) -> Mapping[str, Tensor]:
     if not floats:
         raise SettingError("weights", "give a state dict with a floating-point tensor in it.")
     return floats
-
-
-@contextmanager
-def _quiet_flower() -> Iterator[None]:
-    """Its wrappers log a line for each reply."""
-    logger = logging.getLogger("flwr")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
