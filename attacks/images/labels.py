@@ -80,7 +80,7 @@ class _Reader:
         self.count, self.update = inputs.count, unshifted_update(observation)
         self.like = next(observation.model.parameters())
         size = max(4, min(64, _PROBE_VALUES // torch.Size(inputs.shape).numel()))
-        self.probe = inputs.normalise(_made_up_images(size, inputs).to(self.like))
+        self.probe = inputs.normalise(made_up_images(size, inputs).to(self.like))
         self.predictions, self.features = self._forward({}, 0)
 
     def counts(self) -> Tensor:
@@ -192,7 +192,7 @@ class _Reader:
     def _rehearsal(self) -> tuple[_Evidence, Tensor]:
         seen = self.observation
         labels = torch.randint(self.head.classes, (self.count,))
-        pixels = _made_up_images(self.count, self.inputs).to(self.like)
+        pixels = made_up_images(self.count, self.inputs).to(self.like)
         examples = ImageExamples(pixels, labels.to(pixels.device), self.inputs)
         one_gradient = LocalTraining(optimizer=OptimizerConfig(learning_rate=1), batch_size=None)
         training, start = seen.training or one_gradient, trainable_parameters(seen.model)
@@ -234,7 +234,7 @@ def _rounded(frequencies: Tensor, count: int, least: Tensor) -> Tensor:
     return least + granted.bincount(minlength=len(frequencies))
 
 
-def _made_up_images(count: int, inputs: ImageInput) -> Tensor:
+def made_up_images(count: int, inputs: ImageInput) -> Tensor:
     """Noise with about a photograph's spectrum, contrast and correlated channels."""
     channels, *size = inputs.shape
     images = torch.full((count, *inputs.shape), 0.47)

@@ -30,13 +30,17 @@ class RoundedKinks(TorchFunctionMode):
     off, since one that is off has none.
     """
 
+    def __init__(self, width: float = _KINK_WIDTH) -> None:
+        super().__init__()
+        self._width = width
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         if func not in _RELUS or not args or not args[0].requires_grad:
             return func(*args, **kwargs or {})
         plain = args[0].detach()
-        width = _KINK_WIDTH * _size(plain)
+        width = self._width * _size(plain)
         soft = width * functional.softplus(args[0] / width)
         rounded = soft + (plain.relu() - soft.detach())
         return args[0].copy_(rounded) if (kwargs or {}).get("inplace") else rounded

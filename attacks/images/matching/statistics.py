@@ -2,11 +2,15 @@
 
 from functools import partial
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.observation import Observation
 from meta import Params
+
+_ROUNDING = 1e-5
+"""A variance below this fraction of its buffer is lost among what that held before."""
 
 
 class Statistics:
@@ -27,6 +31,8 @@ class Statistics:
         self._seen: dict[str, list[Tensor]] = {}
         self._before: Params = {}
         self._counts: dict[str, int] = {}
+        self._fresh: dict[str, float] = {}  # The share of a buffer that the client's batches made.
+        self._seen_in_order: list[str] = []
         granted = observation.statistics or {}
         for prefix, layer in model.named_modules():
             if not isinstance(layer, _BatchNorm) or layer.running_mean is None:
@@ -49,7 +55,24 @@ class Statistics:
 
     def take(self) -> Params:
         """What the forward passes since `forget` make of each buffer in `target`."""
+        self._seen_in_order = list(self._seen)
         return {name: self._buffer(name, self._seen.pop(name, [])) for name in self.target}
+
+    def standardised(self, residuals: Params) -> list[Tensor]:
+        """For each layer, its residuals without what the buffers held before the client's steps.
+
+        They are the means' differences in standard deviations, and then the logarithms of the
+        variances' ratios. The layers come in the order in which they ran, and idle ones last.
+        """
+        layers = []
+        names = list(dict.fromkeys([*self._seen_in_order, *self.target]))
+        for mean, variance in zip(names[::2], names[1::2], strict=True):
+            fresh, sent = self._fresh.get(variance, 1.0), self.target[variance]
+            floor = _ROUNDING * sent.abs() + 1e-12
+            own = (sent - (1 - fresh) * self._before[variance]).clamp(min=0) + floor
+            ratio = (own + residuals[variance]).maximum(floor) / own
+            layers.append(torch.cat([residuals[mean] / (fresh * own).sqrt(), ratio.log()]))
+        return layers
 
     def _buffer(self, name: str, batches: list[Tensor]) -> Tensor:
         if not batches:
@@ -57,8 +80,11 @@ class Statistics:
         if name not in self._momenta:
             return sum(batches[1:], batches[0]) / len(batches)
         value, momentum = self._before[name], self._momenta[name]
+        fresh = 0.0
         for step, batch in enumerate(batches, 1):
-            value = value.lerp(batch, momentum or 1 / (self._counts[name] + step))
+            rate = momentum or 1 / (self._counts[name] + step)
+            value, fresh = value.lerp(batch, rate), fresh + rate * (1 - fresh)
+        self._fresh[name] = fresh
         return value
 
     def _record(self, names: list[str], _: nn.Module, args: tuple[Tensor, ...]) -> None:

@@ -17,6 +17,7 @@ from ...distortion import distortion_of
 from ...informed import informed
 from ...replay import check_replayable
 from ..patches import find_patch_embedding
+from .batch_norm import BatchNormDescent
 from .cut import CutProblem, find_cut
 from .descent import Descent
 from .guess import Targets
@@ -134,16 +135,20 @@ class GradientMatching(Matching):
         labels_suffice &= problem.steps == 1 and problem.replays_errors
         if head is None and labels_suffice and problem.has_constant_predictions:
             simulation = self._simulation(problem, Targets.LABELS)
-            return Descent(problem, simulation, pixels, errors.argmin(1))
+            return _descent_of(problem)(problem, simulation, pixels, errors.argmin(1))
         simulation = self._simulation(problem, Targets.OUTPUT_GRADIENTS)
-        return Descent(problem, simulation, pixels, head.errors if head else errors, head)
+        return _descent_of(problem)(
+            problem, simulation, pixels, head.errors if head else errors, head
+        )
 
     def _with_labels(self, problem: Problem, descent: Descent) -> Descent:
         """The same pixels under the client's own loss, with the labels that the errors suggest."""
         pixels, errors, _ = descent.guess
         labels = problem.labels_for(pixels, errors, mismatch=1.0)  # Never soft ones.
         assert labels is not None
-        labelled = Descent(problem, self._simulation(problem, Targets.LABELS), pixels, labels)
+        labelled = _descent_of(problem)(
+            problem, self._simulation(problem, Targets.LABELS), pixels, labels
+        )
         if problem.replays_errors:
             return labelled
         # A defence may have changed the labels before they left their mark.
@@ -165,6 +170,10 @@ class GradientMatching(Matching):
         if self.route == "surrogate" and problem.observation.training is None:
             raise InputError("route: the surrogate stands for local steps, and this is a gradient.")
         return best_route(problem) if self.route == "auto" else self.route
+
+
+def _descent_of(problem: Problem) -> type[Descent]:
+    return BatchNormDescent if problem.normalises_by_batch else Descent
 
 
 def _plain_problem(observation: Observation) -> Problem:

@@ -42,16 +42,18 @@ SIGNS = Regime(step_size=0.15, prior_factor=0.65)
 """Signs say little of contrast, so the full prior would fade the images."""
 TOKENS = Regime(step_size=0.2, prior_factor=0.65)
 """Behind a layer norm, a vivid image pulls so weakly that the full prior would blur it."""
+BATCH_NORM = Regime(step_size=0.2, prior_factor=0.9)
+"""In train mode. Long steps shake off the false texture that fits the noise of its gradient."""
 
 _ONE_IMAGE_BALANCE, _BALANCE_PER_DOUBLING, _MOST_BALANCE = 0.35, 0.1, 0.6
 """More images leave more to the prior."""
-_BATCH_NORM_PRIOR_FACTOR = 0.4
-"""Train-mode BatchNorm hides contrast, so the full prior would fade the images to grey."""
 
 
 def regime_of(problem: Problem) -> Regime:
     if problem.is_matched_by_position:
         return TOKENS
+    if problem.normalises_by_batch:
+        return BATCH_NORM
     if problem.is_adaptive or shows_signs(problem.observation):
         return SIGNS
     if problem.inputs.count > 1:
@@ -65,8 +67,7 @@ def regime_of(problem: Problem) -> Regime:
 def default_balance(problem: Problem) -> float:
     """The length of the prior's gradient over that of the distance's."""
     balance = _ONE_IMAGE_BALANCE + _BALANCE_PER_DOUBLING * math.log2(problem.inputs.count)
-    balance = min(balance, _MOST_BALANCE) * regime_of(problem).prior_factor
-    return _BATCH_NORM_PRIOR_FACTOR * balance if problem.normalises_by_batch else balance
+    return min(balance, _MOST_BALANCE) * regime_of(problem).prior_factor
 
 
 @dataclass(frozen=True)
