@@ -1,11 +1,15 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+from language_models import DISTILGPT2, save_tiny
 
 import harness.federation  # noqa: F401  Switches Flower's telemetry off before a test imports it.
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # No test waits on the hub. They read its cache, or skip.
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -27,6 +31,28 @@ def public_data():
         return Path(root) / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny "gpt2", "llama" or "distilbert", with its tokenizer. Never change it."""
+
+    @cache
+    def folder(family="gpt2", **settings):
+        return save_tiny(tmp_path_factory.mktemp(family), family, **settings)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def distilgpt2():
+    """Its name on the hub, if the hub's cache holds it. Otherwise the test skips."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in ("config.json", "tokenizer.json", "model.safetensors"):
+        if not isinstance(try_to_load_from_cache(DISTILGPT2, file), str):
+            pytest.skip("needs distilgpt2 in Hugging Face's cache: make models")
+    return DISTILGPT2
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from typing import Any, ClassVar
 
+from torch import nn
+
 from ..core.registry import Component, Registry
 
 
@@ -24,6 +26,13 @@ class Inputs(Component):
     def factory_keywords(self) -> dict[str, Any]:
         """What a user's model factory may name among its arguments, to be sized for these."""
         return {}
+
+    def callable(self, model: nn.Module) -> nn.Module:
+        """`model`, made to take one batch of these and return its outputs. It may be changed.
+
+        Its parameters keep their names, and a second call changes nothing more.
+        """
+        return model
 
     @property
     @abstractmethod

@@ -70,7 +70,7 @@ class Blueprint(Component):
 
         def seeded() -> nn.Module:
             with borrowed_torch_generator(derive_seed(seed, "model")):
-                model = self.architecture.build(self.inputs, self.classes)
+                model = self.inputs.callable(self.architecture.build(self.inputs, self.classes))
                 return defended_model(model, self.defences, self.inputs)
 
         shape = "x".join(map(str, self.inputs.example_shape))

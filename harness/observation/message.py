@@ -57,6 +57,7 @@ class ObservedMessage:
             raise InputError(
                 f"inputs must be a description such as ImageInput, not {self.inputs!r}."
             )
+        object.__setattr__(self, "model", self.inputs.callable(self.model))
         if self.clients is not None:
             self._check_clients(self.clients)
         weights = trainable_parameters(self.model)

@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import torch
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core.registry import SettingError
+from ...pretrained.calling import taking_pixels
 from ..inputs import INPUTS, Inputs
 
 
@@ -67,6 +68,9 @@ class ImageInput(Inputs):
 
     def factory_keywords(self) -> dict[str, Any]:
         return {"shape": self.shape, "in_channels": self.shape[0]}
+
+    def callable(self, model: nn.Module) -> nn.Module:
+        return taking_pixels(model)
 
     def placeholder(self, count: int = 2) -> Tensor:
         return torch.zeros(count, *self.shape)

@@ -1,0 +1,1 @@
+"""Other people's pretrained models: finding, sharing, adapting and calling them."""
