@@ -45,6 +45,8 @@ if TYPE_CHECKING:
     from .modalities.images.inputs import ImageInput as ImageInput
     from .modalities.tables.examples import TableExamples as TableExamples
     from .modalities.tables.inputs import TableInput as TableInput
+    from .modalities.text.examples import TextExamples as TextExamples
+    from .modalities.text.inputs import TextInput as TextInput
     from .models.architecture import MODELS as MODELS
     from .models.architecture import Architecture as Architecture
     from .models.penalties import add_penalty as add_penalty
@@ -89,6 +91,8 @@ __all__, __getattr__ = lazy_exports(
         "modalities.images.inputs": ["ImageInput"],
         "modalities.tables.examples": ["TableExamples"],
         "modalities.tables.inputs": ["TableInput"],
+        "modalities.text.examples": ["TextExamples"],
+        "modalities.text.inputs": ["TextInput"],
         "models.architecture": ["Architecture", "MODELS"],
         "models.penalties": ["add_penalty"],
         "observation": ["Observation"],

@@ -1,6 +1,5 @@
 """What a membership trial may draw from a dataset."""
 
-import hashlib
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -48,25 +47,3 @@ class CandidatePool:
         `places` has the position of each of `members` among the candidates, or -1.
         """
         return {}
-
-
-def fingerprints(examples: Examples) -> list[bytes]:
-    """Equal for examples with equal inputs, whatever their targets."""
-    found = []
-    for cut in examples.evaluation_batches():
-        part = examples.subset(cut)
-        inputs = _inputs(part)
-        if all(len(tensor) == len(part) for tensor in inputs):
-            found += [_digest(own) for own in zip(*inputs, strict=True)]
-        else:
-            found += [_digest(_inputs(part.subset(slice(at, at + 1)))) for at in range(len(part))]
-    return found
-
-
-def _inputs(examples: Examples) -> list[np.ndarray]:
-    inputs = (tensor for name, tensor in examples.truth().items() if name != "labels")
-    return [tensor.detach().cpu().float().contiguous().numpy() for tensor in inputs]
-
-
-def _digest(arrays: tuple[np.ndarray, ...] | list[np.ndarray]) -> bytes:
-    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()

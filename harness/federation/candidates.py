@@ -15,7 +15,7 @@ from meta import Params
 from ..core.errors import InputError
 from ..core.randomness import numpy_stream, torch_stream
 from ..core.storage import with_prefix
-from ..data.candidate_pool import CandidatePool, fingerprints
+from ..data.candidate_pool import CandidatePool
 from ..modalities.examples import Examples
 from ..tasks.task import is_labelled
 from .byzantine import Byzantine
@@ -65,18 +65,19 @@ def _trial(
     if not public:
         return {}
 
-    known, prints = set(seen), fingerprints(inside)
+    known, prints = set(seen), inside.fingerprints()
     order = rng.permutation(len(inside))
     chosen = order[_are_new([prints[at] for at in order], known)]
     chosen = chosen[: _fitting(MOST_MEMBERS, federation, 3)]
     if len(chosen) < FEWEST_MEMBERS:
         return {}
     if federation.config.augment:  # The members no longer look like the rows that they came from.
-        known.update(fingerprints(pool.examples(rows)))
+        known.update(pool.examples(rows).fingerprints())
 
     spare = _spare_rows(federation, pool, clients, rng)
-    targets = inside.labels[chosen], pool.labels[spare]
-    strata, spare_strata = _strata(*targets, federation.task.has_classes)
+    task = federation.task
+    traits = task.traits(inside.labels[chosen]), task.traits(pool.labels[spare])
+    strata, spare_strata = _strata(*traits, task.has_classes)
     ratio = min(_MOST_FOR_EACH_MEMBER, _fitting(MOST_NON_MEMBERS, federation, 1.5) // len(chosen))
     # More than are needed, since some will turn out to be members or duplicates.
     wanted = {stratum: 2 * (ratio + 1) * count + 8 for stratum, count in Counter(strata).items()}
@@ -84,7 +85,7 @@ def _trial(
     if not len(drawn):
         return {}
     outside = pool.examples(spare[drawn])
-    new = _are_new(fingerprints(outside), known)
+    new = _are_new(outside.fingerprints(), known)
     kept, rivals = _matched(strata, spare_strata[drawn][new], ratio)
     if len(kept) < FEWEST_MEMBERS:
         return {}
@@ -124,7 +125,7 @@ def _public(federation: Federation, pool: CandidatePool) -> tuple[Params, frozen
             stream = torch_stream(federation.config.seed, "public examples")
             order = torch.randperm(len(examples), generator=stream)
             examples = examples.subset(order[: _fitting(MOST_PUBLIC, federation, 1)])
-            _PUBLIC[federation] = pool.stored(examples), frozenset(fingerprints(examples))
+            _PUBLIC[federation] = pool.stored(examples), frozenset(examples.fingerprints())
     return _PUBLIC[federation]
 
 

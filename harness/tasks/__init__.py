@@ -1,5 +1,5 @@
 """What a model is trained to do: the loss, the metrics, and what a target is."""
 
-from . import binary, classification, multilabel, regression
+from . import binary, classification, multilabel, next_token, regression
 
-__all__ = ["binary", "classification", "multilabel", "regression"]
+__all__ = ["binary", "classification", "multilabel", "next_token", "regression"]

@@ -1,11 +1,11 @@
 """A model's loss and metrics on some examples."""
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..modalities.examples import Examples
 from ..models.state import in_eval_mode
-from .task import Task, is_labelled
+from .task import Task, widened
 
 
 @torch.no_grad()
@@ -13,20 +13,7 @@ def evaluate(
     model: nn.Module, task: Task, examples: Examples, device: torch.device
 ) -> dict[str, float]:
     """The task's metrics and `loss`, in eval mode. Each submodule gets its own mode back."""
-    total, predictions, truths = 0.0, [], []
+    batches = (examples.subset(cut).to(device).batch() for cut in examples.evaluation_batches())
     with in_eval_mode(model):
-        for index in examples.evaluation_batches():
-            inputs, targets = examples.subset(index).to(device).batch()
-            outputs, labelled = model(inputs), is_labelled(targets)
-            if isinstance(outputs, Tensor):
-                outputs = _widened(outputs)
-            total += float(task.loss(outputs, targets)) * int(labelled.sum())
-            predictions.append(_widened(task.predictions(outputs))[labelled].cpu())
-            truths.append(targets[labelled].cpu())
-    metrics = task.metrics(torch.cat(predictions), torch.cat(truths))
-    return {name: float(value) for name, value in metrics.items()} | {"loss": total / len(examples)}
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    """A sum in 16 bits keeps only two or three digits."""
-    return tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+        scores = task.scores((widened(model(inputs)), targets) for inputs, targets in batches)
+    return {name: float(value) for name, value in scores.items()}

@@ -1,7 +1,7 @@
 """The seam for a loss and its metrics."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
@@ -50,6 +50,24 @@ class Task(Component):
         """Scores of a whole set of labelled examples, the most important first."""
         return {}
 
+    def scores(self, batches: Iterable[tuple[Any, Tensor]]) -> dict[str, float]:
+        """The metrics and `loss` of a whole set, from the outputs and targets of each batch.
+
+        Override it where all the predictions would not fit in memory.
+        """
+        total, predictions, truths = 0.0, [], []
+        for outputs, targets in batches:
+            labelled = is_labelled(targets)
+            total += float(self.loss(outputs, targets)) * int(labelled.sum())
+            predictions.append(widened(self.predictions(outputs))[labelled].cpu())
+            truths.append(targets[labelled].cpu())
+        truth = torch.cat(truths)
+        return self.metrics(torch.cat(predictions), truth) | {"loss": total / len(truth)}
+
+    def traits(self, targets: Tensor) -> Tensor:
+        """What a membership test keeps alike between members and the others, for each example."""
+        return targets
+
     def output_size(self, targets: Tensor, class_names: Sequence[str]) -> int:
         """How many numbers the model gives for an example. Raises if the targets do not suit."""
         return len(class_names) if self.has_classes else targets[0].numel()
@@ -83,6 +101,12 @@ def is_labelled(targets: Tensor) -> Tensor:
     if targets.is_floating_point() or targets.dim() > 1:
         return torch.ones(len(targets), dtype=torch.bool, device=targets.device)
     return targets != IGNORED
+
+
+def widened(outputs: Any) -> Any:
+    """A tensor in at least 32 bits, since a sum in 16 keeps only two or three digits."""
+    is_narrow = isinstance(outputs, Tensor) and outputs.is_floating_point() and outputs.itemsize < 4
+    return outputs.float() if is_narrow else outputs
 
 
 def labelled_mean(losses: Tensor, targets: Tensor) -> Tensor:

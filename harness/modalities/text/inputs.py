@@ -1,0 +1,56 @@
+"""What a server knows of a client's texts."""
+
+from typing import Any
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from ..inputs import INPUTS, Inputs
+
+PADDING = -1
+"""Fills each row of tokens on the right, up to the longest."""
+
+
+@INPUTS.register("text")
+class TextInput(Inputs):
+    """`count` sequences of tokens, whose lengths are private.
+
+    They are held as one int64 tensor [count, longest], padded on the right with -1.
+
+    Args:
+        max_length: No sequence has more tokens.
+        vocabulary: How many different tokens there are.
+        tokenizer: Its name on the Hugging Face hub, or its folder.
+        revision: The tokenizer's commit on the hub.
+    """
+
+    noun = "text"
+
+    count: PositiveInt = 1
+    max_length: PositiveInt | None = None
+    vocabulary: PositiveInt | None = None
+    tokenizer: str | None = None
+    revision: str | None = None
+
+    def __init__(self, count: int | None = None, **public: Any) -> None:
+        # A count that was not given is 1, and yields to the one that a captured message reports.
+        super().__init__(**public if count is None else {"count": count, **public})
+
+    @property
+    def known_count(self) -> int:
+        return self.count
+
+    def with_count(self, count: int) -> "TextInput":
+        return TextInput(**self.model_dump() | {"count": count})
+
+    @property
+    def example_shape(self) -> tuple[int, ...]:
+        return (self.max_length or 1,)
+
+    def factory_keywords(self) -> dict[str, Any]:
+        sizes = {"vocab_size": self.vocabulary, "max_length": self.max_length}
+        return {name: size for name, size in sizes.items() if size}
+
+    def placeholder(self, count: int = 2) -> Tensor:
+        return torch.zeros(count, min(self.max_length or 2, 2), dtype=torch.int64)
