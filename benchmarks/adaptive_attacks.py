@@ -14,8 +14,7 @@ from statistics import mean
 
 import numpy as np
 import torch
-from inversion_cases import Case, Cifar, Victim
-from inversion_quality import matched_psnr
+from inversion_cases import Case, Cifar, Victim, matched_psnr
 from timing import describe_machine, print_table
 from torch import Tensor
 

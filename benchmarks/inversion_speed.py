@@ -46,7 +46,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     rows = []
-    for name in ("untrained-1", "untrained-8"):
+    for name in ("convnet-1", "convnet-8"):
         victim = Cifar(options.data, Path()).victim(CASES[name], 0)
         ours, preparation = our_iterations(victim)
         contenders = {

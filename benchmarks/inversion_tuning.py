@@ -11,8 +11,7 @@ from pathlib import Path
 from statistics import mean
 
 import torch
-from inversion_cases import CASES, Cifar
-from inversion_quality import matched_psnr
+from inversion_cases import CASES, Cifar, matched_psnr
 from timing import print_table
 
 from attacks.attack import Budget
@@ -25,7 +24,8 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, required=True)
     add("--results", type=Path, required=True, help="where the trained model is kept")
-    add("--cases", nargs="+", choices=CASES, default=[name for name in CASES if name != "lenet"])
+    names = [name for name, case in CASES.items() if case.model == "convnet"]
+    add("--cases", nargs="+", choices=names, default=names)
     add("--balances", nargs="+", type=float, default=[0.15, 0.3, 0.45, 0.6, 0.75])
     add("--step-size", type=float, help="by default, the attack's own")
     add("--iterations", type=int, default=300)

@@ -10,8 +10,7 @@ from statistics import mean
 from typing import Any
 
 import torch
-from inversion_cases import INPUTS, Cifar
-from inversion_quality import matched_psnr
+from inversion_cases import INPUTS, Cifar, matched_psnr
 from timing import describe_machine, print_table
 
 import attacks
