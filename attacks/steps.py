@@ -1,10 +1,13 @@
 """The client's local steps: how many there are, and one step that can stand for them all."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
+from torch import nn
 
 from harness.core.errors import InputError
+from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.training.local import LocalTraining, proximal
 from harness.training.optimizers import build_twin
@@ -65,6 +68,29 @@ def as_one_step(observation: Observation) -> Observation:
     optimizer = training.optimizer.model_copy(update={"learning_rate": rate})
     one = training.model_copy(update={"optimizer": optimizer, "batch_size": None, "epochs": 1})
     return replace(observation, training=one, statistics=None)
+
+
+def surrogate_point(steps: int) -> float:
+    """How far along a straight path its gradients were taken, on average, as a fraction.
+
+    Zhu, Yao and Blaschko, "Surrogate Model Extension", 2023.
+    """
+    return (steps - 1) / (2 * steps)
+
+
+@torch.no_grad()
+def surrogate_model(observation: Observation, unmoved: Collection[str] = ()) -> nn.Module:
+    """The model at the surrogate point, where one gradient stands best for all the steps.
+
+    For one step that is the observation's own, and otherwise a copy.
+    """
+    along = surrogate_point(step_count(observation))
+    if not along:
+        return observation.model
+    model = copy_model(observation.model)
+    for name in observation.update.keys() - unmoved:
+        model.get_parameter(name).sub_(along * observation.update[name])
+    return model
 
 
 def replayable(observation: Observation, seconds: float | None) -> Observation:

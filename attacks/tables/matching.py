@@ -25,7 +25,7 @@ from ..informed import informed
 from ..layers.closed_form import mismatch_of
 from ..layers.task_targets import targets_for
 from ..replay import BareReplay, Replay, without_randomness
-from ..steps import as_one_step, is_linear, replayable, step_count
+from ..steps import as_one_step, is_linear, replayable, step_count, surrogate_model
 from .descent import EXACT, Distance, Guess, descend
 from .domain import TableDomain
 
@@ -43,9 +43,10 @@ _POOLED_WITHIN = 3.0
 class TableMatching(Attack):
     """Gradient matching for rows, with each category relaxed to a distribution.
 
-    Each restart takes the client's steps for one, and optimises the errors at the model's outputs
-    in place of the targets, so that any loss will do. The restarts' rows are paired and their
-    median taken. Last, the numbers are refined through a replay of the client's real steps.
+    Each restart takes one gradient for all the client's steps, at the surrogate point. It optimises
+    the errors at the model's outputs in place of the targets, so that any loss will do. The
+    restarts' rows are paired and their median taken. Last, the numbers are refined through a replay
+    of the client's real steps.
 
     Args:
         iterations: Of each restart, and at most of the refinement.
@@ -65,7 +66,7 @@ class TableMatching(Attack):
         domain.check_memory(observation, step_count(replayed))
         device = next(observation.model.parameters()).device
         with borrowed_torch_generator(derive_seed(seed, "attack"), device):
-            search = _Search(informed(replayed), domain, budget)
+            search = _Search(informed(replayed), surrogate_model(observation), domain, budget)
             try:
                 search.restart(
                     self.restarts or (_MOST_RESTARTS if budget.seconds else _RESTARTS),
@@ -90,16 +91,18 @@ class TableMatching(Attack):
 
 
 class _Search:
-    """The state of one attack.
+    """The state of one attack. `midway` is the model at the surrogate point.
 
     Attributes:
         ends: The best of each restart, with errors for targets.
         replays_errors: Whether the restarts run the client's algorithm and the defences within.
     """
 
-    def __init__(self, observation: Observation, domain: TableDomain, budget: Budget) -> None:
+    def __init__(
+        self, observation: Observation, midway: nn.Module, domain: TableDomain, budget: Budget
+    ) -> None:
         self._observation, self._domain, self._budget = observation, domain, budget
-        self._model = without_randomness(copy_model(observation.model))
+        self._model = without_randomness(copy_model(midway))
         self._like = next(self._model.parameters())
         self._scales = _feature_scales(observation, domain).to(self._like)
         distortion = observation.channel.distortion()
@@ -142,7 +145,10 @@ class _Search:
         if targets is None:
             self._final = replace(self._final, distance=pooled.distance)
             return
-        replay = (Replay if self._replays_labels else BareReplay)(observation, model=self._model)
+        model = self._model
+        if step_count(observation) > 1:
+            model = without_randomness(copy_model(observation.model))
+        replay = (Replay if self._replays_labels else BareReplay)(observation, model=model)
         distance = Distance(observation.update, ignores_scale=not self._keeps_scale)
         is_free = observation.labels is None and targets.is_floating_point()
         spread = float(targets.std(correction=0)) or float(targets.abs().mean()) if is_free else 0

@@ -11,7 +11,7 @@ from harness.modalities.images.examples import ImageExamples
 
 from ...attack import Budget
 from ...replay import Replay
-from ...steps import as_one_step
+from ...steps import as_one_step, surrogate_model
 from ..errors import linear_loss
 from .problem import Problem
 
@@ -45,6 +45,7 @@ def in_time(problem: Problem, cost: Callable[[Problem], float], budget: Budget) 
     if affordable >= 2 * short.nominal_seconds(replayed=True):
         problem.labels = short.labels
         return problem
+    short.origin = surrogate_model(problem.observation)
     if (_LEAST_ITERATIONS + 2) * cost(short) * slowness <= left + 1:
         return short
     count = int(problem.inputs.count * left / (_WANTED_ITERATIONS * cost(short) * slowness))

@@ -38,6 +38,7 @@ class Problem:
 
     Attributes:
         steps: How many the client took. In a sum, the most that any client took.
+        origin: The model that a search copies. Where one step stands for many, it has moved.
         model: The attacker's own copy.
         distortion: What the client's stages declare, together.
         sample: A batch of model inputs that says nothing of the data.
@@ -45,6 +46,8 @@ class Problem:
     """
 
     has_soft_labels = False
+    is_matched_by_head = False
+    needs_surrogate = False
     error_step_factor = 1.0
     why_unmatched = "they cost much and tell little"
     """Of the tensors that its working model leaves out."""
@@ -57,6 +60,7 @@ class Problem:
         self.footprint = Footprint(observation, observation.inputs)
         self._observe(observation)
         self.distortion = distortion_of(observation)
+        self.origin = observation.model
         self.model = self.working_model(lean=False)
         self._like = self.model.get_parameter(next(iter(observation.update))).detach()
         few = self.noise(torch.Generator().manual_seed(0), count=min(self.inputs.count, 2))
@@ -65,7 +69,7 @@ class Problem:
 
     def working_model(self, lean: bool) -> nn.Module:
         """A fresh copy to search on. Its trained tensors are those that are matched."""
-        return working_copy(self.observation.model, lean)
+        return working_copy(self.origin, lean)
 
     def metric(self, target: Params, statistics: Params, unmixers: Params) -> Metric:
         """The distance from those of the update's tensors and statistics that are matched."""
@@ -130,7 +134,7 @@ class Problem:
     @cached_property
     def is_classifier(self) -> bool:
         """Whether each example's error is its prediction less a one-hot label."""
-        labels, loss_fn = self.labels, self.observation.loss_fn
+        labels, loss_fn = self.observation.labels, self.observation.loss_fn
         if not (self.classes and is_cross_entropy(loss_fn, self.classes, self._like)):
             return False
         return labels is None or (labels.dim() == 1 and not labels.is_floating_point())

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -107,6 +107,10 @@ class Matching(Attack):
         """Whether an iteration repeats the client's steps. Otherwise it takes one gradient."""
         return True
 
+    def after_nan(self, problem: Problem) -> "Matching":
+        """The attack for the further restarts, while all so far have ended in NaN."""
+        return self
+
     def guesses(self) -> int:
         """How many an iteration improves together."""
         return 1
@@ -135,6 +139,7 @@ class Matching(Attack):
                     raise
                 record.interrupted = True
                 record.close()
+            record.salvage()
             budget.report(1.0)
             return self._result(observation, problem, record)
 
@@ -157,7 +162,8 @@ class Matching(Attack):
                 left = budget.seconds - budget.elapsed()
                 deadline = budget.elapsed() + left / max(self.restarts - restart, 1)
             pace = Pace(budget, iterations, deadline)
-            states = self.search(problem, pace, torch_stream(seed, "start", restart))
+            attack = self.after_nan(problem) if restart and record.best is None else self
+            states = attack.search(problem, pace, torch_stream(seed, "start", restart))
             record.current = next(states)
             for record.current in states:
                 pace.advance()
@@ -165,9 +171,7 @@ class Matching(Attack):
                 budget.report((restart + min(pace.progress, 1.0)) / self.restarts)
                 # NaN fails this comparison too, and so ends the restart.
                 is_due = pace.steps % _CHECK_EVERY == 0
-                if pace.progress >= 1 or (
-                    is_due and not record.current.mismatch() > self.tolerance
-                ):
+                if pace.progress >= 1 or (is_due and not record.check() > self.tolerance):
                     break
             record.close()
 
@@ -240,6 +244,21 @@ class _Record:
     mismatches: list[float] = field(default_factory=list)
     steps: int = 0
     interrupted: bool = False
+    _last_finite: tuple[float, State] | None = None
+    _before_nan: list[tuple[float, State]] = field(default_factory=list)
+
+    def check(self) -> float:
+        """The running restart's mismatch. A copy of its guess is kept, in case NaN follows."""
+        assert self.current is not None
+        if math.isfinite(mismatch := self.current.mismatch()):
+            self._last_finite = mismatch, replace(self.current, guess=self.current.guess.copy())
+        return mismatch
+
+    def salvage(self) -> None:
+        """Take what a restart had reached before it ended in NaN, if that fits best."""
+        for mismatch, state in self._before_nan:
+            if mismatch < self.least:
+                self.best, self.least = state, mismatch
 
     def close(self) -> None:
         """Count the running restart among the finished ones."""
@@ -247,7 +266,9 @@ class _Record:
             mismatch = self.current.mismatch()
             if mismatch < self.least:
                 self.best, self.least = self.current, mismatch
-            self.current = None
+            if not math.isfinite(mismatch) and self._last_finite is not None:
+                self._before_nan.append(self._last_finite)
+            self.current = self._last_finite = None
             self.mismatches.append(mismatch)
 
 

@@ -12,6 +12,7 @@ from meta import Params
 
 from ...replay import BareReplay, Replay
 from ...stand_in import norm, undone
+from ...steps import surrogate_point
 from ..errors import linear_loss
 from .guess import Guess, Targets
 from .problem import Problem
@@ -85,8 +86,8 @@ class Simulation:
         has_clients = route == "replay" and not self._borrows_derivative
         # Each client of a sum has its own channel, and one gradient for all has no clients.
         self.imitates_channel = channel_aware and (has_clients or seen.clients is None)
-        # The mean of the points where the steps took their gradients, as a logit.
-        self._midway = math.log(max(problem.steps - 1, 0.01) / (problem.steps + 1))
+        along = max(surrogate_point(problem.steps), 0.005)  # Its logit must be finite.
+        self._midway = math.log(along / (1 - along))
         rate = seen.training.optimizer.learning_rate if seen.training else 1.0
         self._total_rate = rate * problem.steps
         self._is_adaptive = problem.is_adaptive

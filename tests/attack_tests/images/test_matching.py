@@ -151,14 +151,14 @@ def test_the_prior_does_not_bias_the_fit_of_a_smooth_network():
     assert score(run(observation, iterations=200), images) > 60
 
 
-def poisoned(restarts):
+def poisoned(restarts, step=3):
     numbers = itertools.count()
 
     class Poisoned(GradientMatching):
         def search(self, problem, pace, generator):
             is_poisoned = next(numbers) in restarts
             for state in super().search(problem, pace, generator):
-                if is_poisoned and pace.steps == 3:
+                if is_poisoned and pace.steps == step:
                     state.guess.pixels[0, 0, 0, 0] = torch.nan
                 yield state
 
@@ -174,6 +174,14 @@ def test_a_restart_that_ends_in_nan_is_passed_over():
     assert found.inputs.isfinite().all()
     with pytest.raises(RunError, match="NaN"):
         poisoned(range(9)).run(observation, Budget(None), 0)
+
+
+def test_what_was_reached_before_nan_is_kept():
+    observation, images, _ = gradient_victim(small_cnn(), 1)
+    found = poisoned(range(9), step=27).run(observation, Budget(None), 0)
+    assert set(found.details["restarts"]) == {None}
+    assert found.mismatch < 0.05
+    assert gain(found, images) > 3
 
 
 def test_bad_input_is_refused():
