@@ -58,7 +58,8 @@ class Descent:
         )
         self._is_free = True, moves_errors, simulation.route == "surrogate"
         pixels, targets, surrogate = self.guess
-        self._adams = PyramidAdam(pixels), AdamDirections([targets]), AdamDirections([surrogate])
+        others = AdamDirections([targets]), AdamDirections([surrogate])
+        self._adams = self._pixel_steps(pixels), *others
         statistics = simulation.statistics.target if simulation.statistics else {}
         unmixers = {head.weight: head.unmixer()} if head else {}
         self._metric = problem.metric(simulation.target, statistics, unmixers)
@@ -88,7 +89,7 @@ class Descent:
         pixels, _, surrogate = self.guess
         for_pixels, for_targets, for_surrogate = self._adams
         decay = cosine_decay(progress)
-        prior = roughness_gradient(pixels)
+        prior = self._prior(pixels)
         # Top-k leaves an image so few entries that it needs the whole batch's weight.
         balancing = balancing_weight if self.problem.distortion.keeps_largest else balancing_weights
         weight = balancing(fit, prior, balance).clamp(min=self._least_weight * progress)
@@ -153,6 +154,12 @@ class Descent:
                 if (value := self.state.mismatch()) < least:
                     least, best = value, other
             labels[at] = best
+
+    def _pixel_steps(self, pixels: Tensor) -> PyramidAdam:
+        return PyramidAdam(pixels)
+
+    def _prior(self, pixels: Tensor) -> Tensor:
+        return roughness_gradient(pixels)
 
     def _move_errors(self, direction: Tensor, decay: float) -> None:
         # A trained model's errors span orders of magnitude, so each steps by its own size.

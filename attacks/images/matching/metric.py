@@ -32,6 +32,7 @@ class Metric:
 
     A tensor that has a matrix in `unmixers` is compared after its product with that matrix.
     With `is_pruned`, columns of zeros were left out, and do not count towards a variance.
+    `row_power` is that of the inverse covariance across a tensor's rows.
 
     Attributes:
         factors: The whitening matrices. They change in place.
@@ -45,8 +46,9 @@ class Metric:
         count: int,
         unmixers: Params,
         is_pruned: bool = False,
+        row_power: float = _POWER,
     ) -> None:
-        self._target, self._unmixers = target, unmixers
+        self._target, self._unmixers, self._row_power = target, unmixers, row_power
         size = sum(tensor.numel() for tensor in target.values())
         self._unit = float(norm(target)) / size**0.5
         self._matrices = [
@@ -114,14 +116,16 @@ class Metric:
             covariance.addmm_(rows, rows.T, beta=0.8)
 
     def refresh(self) -> None:
-        for factor, covariance in zip(self.factors, self._covariances, strict=True):
+        sides = zip(self._sides, self.factors, self._covariances, strict=True)
+        for (_, is_left), factor, covariance in sides:
+            power = self._row_power if is_left else _POWER
             mean = covariance.diagonal().mean()
             if mean > 0:
                 # The damping goes in first: the solver is slow on tiny eigenvalues.
                 damped = covariance / mean
                 damped.diagonal().add_(_DAMPING)
                 values, vectors = torch.linalg.eigh(damped)
-                factor.copy_((vectors * values.clamp(min=_DAMPING) ** -_POWER) @ vectors.T)
+                factor.copy_((vectors * values.clamp(min=_DAMPING) ** -power) @ vectors.T)
 
     def _block(self, name: str, tensors: Params) -> Tensor:
         matrix = _matrix(tensors[name])

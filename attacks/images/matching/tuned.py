@@ -28,6 +28,7 @@ from .search import Matching, Pace, State
 from .simulation import Route, Simulation
 from .tokens import TokenProblem
 from .tuning import best_route, default_balance, phases_of, regime_of
+from .wide_head import WideHeadDescent, WideHeadProblem, wide_head
 
 _TRACING_PAYS_AFTER = 300
 """Iterations. Recording one takes about as long as a hundred."""
@@ -50,7 +51,8 @@ class GradientMatching(Matching):
         balance: The length of the prior's gradient over that of the distance's. By default it
             follows from the number of images, the model's BatchNorm mode and the channel.
         route: `replay` repeats the client's steps, and `surrogate` takes one gradient between
-            its start and its end (SME). `auto` replays unless that is too dear.
+            its start and its end (SME). `auto` replays unless that is too dear or ends in NaN,
+            and matches only a wide head if there are more images than classes.
     """
 
     step_size: PositiveFloat | None = None
@@ -60,15 +62,20 @@ class GradientMatching(Matching):
     def problem(self, observation: Observation) -> Problem:
         """As an attacker poses it who knows what the defences declare."""
         if not self.channel_aware:
-            return _plain_problem(observation)
+            return self._plain_problem(observation)
         declared, observation = distortion_of(observation), informed(observation)
         if declared.sampled and (cut := find_cut(observation)):
             return CutProblem(observation, cut)
         is_mixed = declared.mixed and observation.inputs.known_count != 1
-        return MixedProblem(observation) if is_mixed else _plain_problem(observation)
+        return MixedProblem(observation) if is_mixed else self._plain_problem(observation)
 
     def replays(self, problem: Problem) -> bool:
         return self._route(problem) == "replay"
+
+    def after_nan(self, problem: Problem) -> Matching:
+        """Many long steps on a wrong guess can diverge, where one gradient cannot."""
+        is_free = self.route == "auto" and problem.steps > 1
+        return self.model_copy(update={"route": "surrogate"}) if is_free else self
 
     def more_copies(self, problem: Problem) -> int:
         return HISTORY_COPIES if problem.is_smooth else 0
@@ -130,16 +137,15 @@ class GradientMatching(Matching):
         pixels = problem.noise(generator)
         errors = problem.starting_errors(pixels, generator)
         head = problem.head if self.replays(problem) else None
+        descent = _descent_of(problem)
         # Where predictions hardly vary, the labels fix the errors better than a search can.
         labels_suffice = problem.labels is not None and not problem.has_soft_labels
         labels_suffice &= problem.steps == 1 and problem.replays_errors
         if head is None and labels_suffice and problem.has_constant_predictions:
             simulation = self._simulation(problem, Targets.LABELS)
-            return _descent_of(problem)(problem, simulation, pixels, errors.argmin(1))
+            return descent(problem, simulation, pixels, errors.argmin(1))
         simulation = self._simulation(problem, Targets.OUTPUT_GRADIENTS)
-        return _descent_of(problem)(
-            problem, simulation, pixels, head.errors if head else errors, head
-        )
+        return descent(problem, simulation, pixels, head.errors if head else errors, head)
 
     def _with_labels(self, problem: Problem, descent: Descent) -> Descent:
         """The same pixels under the client's own loss, with the labels that the errors suggest."""
@@ -171,16 +177,19 @@ class GradientMatching(Matching):
             raise InputError("route: the surrogate stands for local steps, and this is a gradient.")
         return best_route(problem) if self.route == "auto" else self.route
 
+    def _plain_problem(self, observation: Observation) -> Problem:
+        check_replayable(observation.model)
+        inputs = observation.inputs
+        if isinstance(inputs, ImageInput) and (
+            found := find_patch_embedding(observation.model, inputs)
+        ):
+            return TokenProblem(observation, found)
+        problem = Problem(observation)
+        head = wide_head(problem) if self.route == "auto" else None
+        return problem if head is None else WideHeadProblem(observation, head)
+
 
 def _descent_of(problem: Problem) -> type[Descent]:
+    if problem.is_matched_by_head:
+        return WideHeadDescent
     return BatchNormDescent if problem.normalises_by_batch else Descent
-
-
-def _plain_problem(observation: Observation) -> Problem:
-    check_replayable(observation.model)
-    inputs = observation.inputs
-    if isinstance(inputs, ImageInput) and (
-        found := find_patch_embedding(observation.model, inputs)
-    ):
-        return TokenProblem(observation, found)
-    return Problem(observation)

@@ -15,6 +15,8 @@ _MOST_REPLAYED_STEPS = 32
 
 
 def best_route(problem: Problem) -> Route:
+    if problem.needs_surrogate:
+        return "surrogate"
     affordable = max(_DEAREST_REPLAY, 2 * problem.nominal_seconds(replayed=False))
     is_dear = problem.steps > _MOST_REPLAYED_STEPS or problem.nominal_seconds(True) > affordable
     return "surrogate" if is_dear and problem.steps > 1 else "replay"
@@ -42,6 +44,8 @@ SIGNS = Regime(step_size=0.15, prior_factor=0.65)
 """Signs say little of contrast, so the full prior would fade the images."""
 TOKENS = Regime(step_size=0.2, prior_factor=0.65)
 """Behind a layer norm, a vivid image pulls so weakly that the full prior would blur it."""
+WIDE_HEAD = Regime(step_size=0.15, prior_factor=0.75)
+"""Its jitter already does some of the prior's work."""
 BATCH_NORM = Regime(step_size=0.2, prior_factor=0.9)
 """In train mode. Long steps shake off the false texture that fits the noise of its gradient."""
 
@@ -52,6 +56,8 @@ _ONE_IMAGE_BALANCE, _BALANCE_PER_DOUBLING, _MOST_BALANCE = 0.35, 0.1, 0.6
 def regime_of(problem: Problem) -> Regime:
     if problem.is_matched_by_position:
         return TOKENS
+    if problem.is_matched_by_head:
+        return WIDE_HEAD
     if problem.normalises_by_batch:
         return BATCH_NORM
     if problem.is_adaptive or shows_signs(problem.observation):

@@ -13,8 +13,9 @@ from attacks.images.matching.metric import Metric
 from attacks.images.matching.priors import balancing_weights
 from attacks.images.matching.problem import Problem
 from attacks.images.matching.simulation import Simulation, cosine_distance, squared_distance
-from attacks.replay import approximations
-from harness import Channel, InputError, LocalTraining, Observation, OptimizerConfig
+from attacks.replay import Replay, approximations
+from attacks.steps import surrogate_model
+from harness import Channel, InputError, LocalTraining, Observation, OptimizerConfig, RunError
 
 
 def run(observation, name="matching", **settings):
@@ -208,3 +209,29 @@ def test_clients_whose_fixed_tensors_differ_are_not_summed(name):
     other.state_dict()[name].add_(1)
     with pytest.raises(InputError, match="frozen weights or eval-mode statistics"):
         Observation.from_sum([gradient_victim(own, 1)[0] for own in (model, other)])
+
+
+def test_one_gradient_at_the_surrogate_point_stands_for_many_steps():
+    observation, images, labels = training_victim(small_cnn(), 4, training(rate=0.005, epochs=10))
+
+    def mismatch(model):
+        loss = nn.functional.cross_entropy(model(observation.inputs.normalise(images)), labels)
+        weights = dict(model.named_parameters())
+        gradient = dict(zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True))
+        return cosine_distance(gradient, observation.update)
+
+    assert mismatch(surrogate_model(observation)) < mismatch(observation.model) / 3
+
+
+def test_a_replay_that_diverges_gives_way_to_the_surrogate(monkeypatch):
+    observation, images, _ = training_victim(small_cnn(), 2, training(batch_size=1))
+    replay = Replay.__call__
+    monkeypatch.setattr(
+        Replay, "__call__", lambda *args: {n: t * torch.nan for n, t in replay(*args).items()}
+    )
+    found = run(observation, iterations=60)
+    assert found.details["route"] == "surrogate"
+    assert found.details["restarts"][0] is None
+    assert gain(found, images) > 3
+    with pytest.raises(RunError, match="NaN"):
+        run(observation, iterations=2, route="replay")
