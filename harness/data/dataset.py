@@ -18,6 +18,7 @@ from ..core.randomness import torch_stream
 from ..core.registry import Component, Registry, SettingError
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
+from ..models.architecture import Architecture
 from ..tasks.task import Task, is_labelled
 from .candidate_pool import CandidatePool
 
@@ -37,6 +38,8 @@ class LoadedData(ABC):
     """Whether the test examples are free of anything that a client holds."""
     held_out: np.ndarray | None = None
     """Where the user gave one set of rows, this marks those that became the test set."""
+    caveats: Sequence[str] = ()
+    """Sentences on what reading it left out or assumed, which a run shows and keeps."""
 
     @property
     @abstractmethod
@@ -50,6 +53,10 @@ class LoadedData(ABC):
     @abstractmethod
     def shard(self, rows: Tensor) -> Examples:
         """What a client that holds `rows` can train on."""
+
+    def output_size(self, task: Task) -> int:
+        """How many numbers a model gives for an example. Raises if the targets do not suit."""
+        return task.output_size(self.row_labels, list(self.class_names))
 
     def part_of_shard(self, rows: np.ndarray, positions: Tensor) -> Examples:
         """The examples at `positions` of the client that holds `rows`."""
@@ -126,6 +133,14 @@ class Dataset(Component):
         """Override this where the task decides whether targets are read as classes or numbers."""
         return self.load(root)
 
+    def defaults_for(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Override this where `defaults` depend on the settings that the user has `given`."""
+        return self.defaults
+
+    def for_model(self, model: Architecture) -> "Dataset":
+        """The same data, prepared as `model` needs it, such as by its tokenizer."""
+        return self
+
     def without_feature(self, column: str) -> "Dataset":
         """The same data, with a column that partitions can read and that the model does not get."""
         return self
@@ -137,6 +152,11 @@ class Dataset(Component):
     @classmethod
     def recognise(cls, value: Any) -> "Dataset | None":
         """This dataset, if `value` is a path or an object that it reads."""
+        return None
+
+    @classmethod
+    def claim(cls, table: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        """Its settings, if those in `table` show that it is meant, and not a kindred one."""
         return None
 
 

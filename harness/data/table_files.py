@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import reduce
 from itertools import islice, takewhile, zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -41,21 +41,45 @@ def read_table(
     The separator is the one under which that row turns up. Use it and the table within
     `blamed_on(path)`, which names the file in errors.
     """
-    data = unicodedata.normalize("NFC", read_text(path)).lstrip("\ufeff").rstrip("\x1a").encode()
+    return Table(*find_layout(table_bytes(path), is_header, headed))
+
+
+def table_bytes(path: Path) -> bytes:
+    """The file in UTF-8, without the marks that some programs put at its ends."""
+    return unicodedata.normalize("NFC", read_text(path)).lstrip("\ufeff").rstrip("\x1a").encode()
+
+
+class Layout(NamedTuple):
+    """Where a table starts and how its cells are set apart, as `Table` takes them."""
+
+    data: bytes
+    separator: str
+    head: Rows
+    header: list[str] | None
+    skipped: int
+
+
+def find_layout(
+    data: bytes,
+    is_header: Callable[[list[str]], bool],
+    headed: bool | None,
+    separators: str = _SEPARATORS,
+    fewest_names: int = 2,
+) -> Layout:
     heads = {}
-    for separator in _SEPARATORS:
+    for separator in separators:
         heads[separator] = head = _first_rows(data, separator)
         for row, cells in head.items():
-            if len(cells) > 1 and is_header(cells):
-                return Table(data, separator, head, cells, row)
-    separator = max(_SEPARATORS, key=lambda separator: _rows_split(heads[separator]))
+            if len(cells) >= fewest_names and is_header(cells):
+                return Layout(data, separator, head, cells, row)
+    separator = max(separators, key=lambda separator: _rows_split(heads[separator]))
     head = heads[separator]
     title = list(takewhile(lambda row: len(head[row]) == 1, head))
     skipped = title[-1] if 0 < len(title) < len(head) else 0
     rows = [row for row in head if row > skipped]
     if rows and (headed or (headed is None and _starts_with_names([head[row] for row in rows]))):
-        return Table(data, separator, head, head[rows[0]], rows[0])
-    return Table(data, separator, head, None, skipped)
+        return Layout(data, separator, head, head[rows[0]], rows[0])
+    return Layout(data, separator, head, None, skipped)
 
 
 def _starts_with_names(rows: list[list[str]]) -> bool:
@@ -85,7 +109,13 @@ class Table:
     """
 
     def __init__(
-        self, data: bytes, separator: str, head: Rows, header: list[str] | None, skipped: int
+        self,
+        data: bytes,
+        separator: str,
+        head: Rows,
+        header: list[str] | None,
+        skipped: int,
+        has_comments: bool = True,
     ) -> None:
         self.header = header
         self.title = {row: head[row] for row in head if row <= skipped - bool(header)}
@@ -101,7 +131,7 @@ class Table:
         self._numbers, count = self._parse_numbers()
         self._keep = np.arange(count)
         self._parse_texts(at for at in range(self.width) if at not in self._numbers)
-        self._keep = np.flatnonzero(self._holds_data())
+        self._keep = np.flatnonzero(self._holds_data(has_comments))
         if header is not None:
             self.header = self._without_comment_mark(header)
             self._keep = self._keep[~self._repeats(self.header)]
@@ -190,12 +220,12 @@ class Table:
             codes, texts = pd.factorize(column.to_numpy())
             self._texts[at] = np.array([text.strip() for text in texts], object)[codes]
 
-    def _holds_data(self) -> np.ndarray:
+    def _holds_data(self, has_comments: bool) -> np.ndarray:
         beyond_first = reduce(
             np.logical_or, map(self.filled, range(1, self.width)), np.zeros(len(self._keep), bool)
         )
         holds_data = beyond_first | self.filled(0)
-        if 0 not in self._numbers:
+        if has_comments and 0 not in self._numbers:
             alone = np.flatnonzero(~beyond_first)
             holds_data[alone] &= np.array([c[:1] != "#" for c in self._texts[0][alone]], bool)
         return holds_data

@@ -12,11 +12,13 @@ from ..data.dataset import DATASETS, Dataset, data_root
 def with_dataset_defaults(given: Mapping[str, Any]) -> Mapping[str, Any]:
     if "dataset" not in given:
         return given
+    given = {**given, "dataset": claimed(given["dataset"])}
     try:
         dataset = find_dataset(given["dataset"], given.get("data"))
     except InputError:
         return given  # The field's own validator raises it again, under its key.
-    return laid_over(dataset.defaults, {**given, "dataset": dataset})
+    defaults = dataset.defaults_for(given)
+    return laid_over(defaults, {**given, "dataset": defaults.get("dataset", dataset)})
 
 
 def find_dataset(value: Any, data: Any) -> Dataset:
@@ -31,3 +33,11 @@ def find_dataset(value: Any, data: Any) -> Dataset:
             if type(DATASETS.build(there)) is not type(first):
                 return DATASETS.resolve({**table, "name": there})
     return DATASETS.resolve(value)
+
+
+def claimed(value: Any) -> Any:
+    """`value`, under the name of any dataset whose own settings it has."""
+    for name in DATASETS if isinstance(value, Mapping) else ():
+        if (settings := DATASETS[name].claim(value)) is not None:
+            return {"name": name, **settings}
+    return value

@@ -52,8 +52,9 @@ class Federation:
         self.channel = config.channel
         self.algorithm, self.aggregator, self.training = config.parts()
         self.device = usable_device(config.device)
-        self.data = data or config.dataset.load_for(data_root(config.data), config.task)
-        self.caveats: list[str] = []
+        dataset = config.dataset.for_model(config.model)
+        self.data = data or dataset.load_for(data_root(config.data), config.task)
+        self.caveats = list(self.data.caveats)
         self._share_out()
         self._fit_task()
         self._try_model()
@@ -110,12 +111,12 @@ class Federation:
         return self.prepared(client, self.data.part_of_shard(self.shards[client], order), stream)
 
     def prepared(self, client: int, examples: Examples, stream: torch.Generator) -> Examples:
-        """Some of a client's examples as it trains on them: augmented, and on the device."""
+        """Some of a client's examples as it trains on them: augmented, in order, on the device."""
         for augmentation in self.config.augment:
             examples = augmentation.apply(examples, stream)
         if client in self.byzantine and self.config.byzantine is not None:
             examples = self.config.byzantine.corrupt_examples(examples, len(self.data.class_names))
-        return examples.to(self.device)
+        return examples.in_batches(self.training.schedule(len(examples)), stream).to(self.device)
 
     def scored_examples(self, client: int) -> Examples:
         """A sample of those that a client holds out or, where it holds none out, of all its own."""
@@ -154,7 +155,7 @@ class Federation:
 
     def _fit_task(self) -> None:
         config, names = self.config, self.data.class_names
-        outputs = config.task.output_size(self.data.row_labels, names)
+        outputs = self.data.output_size(config.task)
         self.task = config.task.fitted(self.data.test_examples().labels)
         self.blueprint = Blueprint(
             architecture=config.model,

@@ -7,3 +7,4 @@ from .graphs.datasets import csv_files, generated, graph_sets, planetoid
 from .graphs.datasets import npz as graph_npz
 from .images.datasets import bundled, cifar, folders, mnist, npz, objects, omniglot
 from .tables import dataset
+from .text import dataset as text_dataset

@@ -19,6 +19,7 @@ class NextToken(Task):
     with -100 where nothing follows. Its metrics are `perplexity` and `accuracy`, both over tokens.
     """
 
+    per_token = True
     errors = ("perplexity",)
 
     def loss(self, outputs: Any, targets: Tensor) -> Tensor:

@@ -32,6 +32,8 @@ class Task(Component):
 
     has_classes: ClassVar[bool] = False
     """Whether a target is one class number. Otherwise it is a real number, or a row of them."""
+    per_token: ClassVar[bool] = False
+    """Whether each token of a text has a target, so that a language model needs no new head."""
     errors: ClassVar[tuple[str, ...]] = ()
     """The metrics that are better when lower."""
     separable: ClassVar[bool] = False

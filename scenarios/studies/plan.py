@@ -151,9 +151,10 @@ class _Datasets:
         self._last: tuple[Any, LoadedData, str] | None = None
 
     def get(self, config: FederationConfig) -> tuple[LoadedData, str]:
-        if self._last is None or self._last[0] != (config.dataset, config.task):
-            data = config.dataset.load_for(data_root(config.data), config.task)
-            self._last = (config.dataset, config.task), data, data.digest()
+        dataset = config.dataset.for_model(config.model)
+        if self._last is None or self._last[0] != (dataset, config.task):
+            data = dataset.load_for(data_root(config.data), config.task)
+            self._last = (dataset, config.task), data, data.digest()
         return self._last[1:]
 
 

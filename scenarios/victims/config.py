@@ -12,7 +12,7 @@ from harness.core.errors import InputError
 from harness.core.registry import SettingError
 from harness.core.settings import laid_over
 from harness.data.dataset import DATASETS, Dataset
-from harness.federation.defaults import find_dataset
+from harness.federation.defaults import claimed, find_dataset
 from harness.modalities.images.datasets.bit_depth import White
 from harness.models.architecture import MODELS, Architecture
 from harness.tasks.classification import Classification
@@ -66,13 +66,15 @@ class VictimsConfig(Channel):
     def _with_defaults(cls, given: Any) -> Any:
         if not isinstance(given, Mapping) or given.get("images"):
             return given
-        dataset = given.get("dataset")
+        dataset = claimed(given.get("dataset"))
         given = {**given, "dataset": laid_over("photos", {} if dataset is None else dataset)}
         with suppress(InputError):  # The field's own validator raises it again, under its key.
             given["dataset"] = find_dataset(given["dataset"], given.get("data"))
         if not isinstance(dataset := given["dataset"], Dataset):
             return given
-        shared = {key: dataset.defaults[key] for key in _AS_FEDERATED if key in dataset.defaults}
+        defaults = dataset.defaults_for(given)
+        given["dataset"] = defaults.get("dataset", dataset)
+        shared = {key: defaults[key] for key in _AS_FEDERATED if key in defaults}
         return laid_over({**shared, **dataset.victim_defaults}, given)
 
     @model_validator(mode="after")

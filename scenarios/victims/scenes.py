@@ -45,15 +45,16 @@ class Scene:
 
 def dataset_scene(config: VictimsConfig) -> Scene:
     assert config.dataset is not None
-    data = config.dataset.load_for(data_root(config.data), config.task)
+    data = config.dataset.for_model(config.model).load_for(data_root(config.data), config.task)
     if config.mean or config.std:
         data = data.normalised(config.mean, config.std)
     batches, public = data.draw_victims(config.victims, config.examples, config.seed)
     check_examples(config.examples, data.inputs)
     names = list(data.class_names)
-    outputs = config.task.output_size(data.row_labels, names)
-    for doubt in () if "task" in config.model_fields_set else doubts_about_classes(names):
-        warnings.warn(doubt, stacklevel=1)
+    outputs = data.output_size(config.task)
+    doubts = [] if "task" in config.model_fields_set else doubts_about_classes(names)
+    for caveat in (*data.caveats, *doubts):
+        warnings.warn(caveat, stacklevel=1)
     # As in a federation, so that its checkpoint fits.
     task = config.task.fitted(data.test_examples().labels)
     model, blueprint = build_model(

@@ -35,7 +35,9 @@ class _InMemory:
 
 def _is_table(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return len(value) == 2 and hasattr(value[0], "shape") and not _are_two_tables(value)
+        # A Hugging Face dataset has a shape too, and is no array.
+        has_x = len(value) == 2 and hasattr(value[0], "shape")
+        return has_x and not hasattr(type(value[0]), "column_names") and not _are_two_tables(value)
     return hasattr(value, "columns") and hasattr(value, "iloc")
 
 

@@ -69,5 +69,6 @@ def _refuse_free_text(cells: Cells) -> None:
         raise InputError(
             f"The column {cells.name!r} has {distinct:,} different values in {len(texts):,} rows, "
             f"such as {texts[0][:40]!r}, like ids or free text. List it in dataset.ignore_columns "
-            "or, for a feature for each value, in dataset.categorical."
+            "or, for a feature for each value, in dataset.categorical. For a language model to "
+            "read it, name it in dataset.text."
         )

@@ -53,9 +53,13 @@ def load_table(sources: Sequence[Source], settings: TableDataset, task: Task) ->
     columns = [fit_column(own, public, roles.get(name)) for name, own in cells.items()]
     inputs = TableInput(sum(column.width for column in columns), columns=columns)
     rows, facts = _encoded(inputs, cells, public)
-    facts |= {"targets": targets, "unused": unused, "unused_sha256": _digest(train.frame[unused])}
+    facts |= {
+        "targets": targets,
+        "unused": unused,
+        "unused_sha256": frame_digest(train.frame[unused]),
+    }
     if task.has_classes:
-        _check_classes(target_cells[0], labels, public, is_whole)
+        check_classes(target_cells[0], labels, public, is_whole)
         class_names = _spelt_out(class_names, train.class_names)
         private = [class_names[label] for label in np.setdiff1d(labels, labels[public])]
         facts |= {"classes": class_names, "classes_from_private_rows": private}
@@ -66,9 +70,9 @@ def load_table(sources: Sequence[Source], settings: TableDataset, task: Task) ->
         TableExamples(torch.from_numpy(rows[part]), torch.from_numpy(labels[part]), inputs)
         for part in (~public, public)
     )
-    own_values = partial(_own_values, train.frame[~public[: len(train.frame)]], train.decimal)
+    column = partial(own_values, train.frame[~public[: len(train.frame)]], train.decimal)
     held_out = public if is_whole else None
-    return TableData(private_rows, public_rows, class_names, own_values, facts, held_out)
+    return TableData(private_rows, public_rows, class_names, column, facts, held_out)
 
 
 def _roles(table: Source, settings: TableDataset) -> dict[str, str]:
@@ -160,7 +164,7 @@ def _encoded(
     return rows, {"unseen_categories": unseen, "missing_numbers": filled}
 
 
-def _check_classes(cells: Cells, labels: np.ndarray, public: np.ndarray, is_whole: bool) -> None:
+def check_classes(cells: Cells, labels: np.ndarray, public: np.ndarray, is_whole: bool) -> None:
     if labels.max() == 0:
         raise InputError(f"It takes two classes to classify, and {cells.name!r} has one.")
     if not is_whole and (new := ~np.isin(labels, labels[~public])).any():
@@ -183,13 +187,17 @@ def _caveats(facts: Mapping[str, Any], roles: Mapping[str, str]) -> Iterator[str
         counts = ", ".join(f"{count:,} in {name!r}" for name, count in unseen.items())
         yield f"Categories that no test row has are read as {OTHER!r}: {counts}."
     if private := facts.get("classes_from_private_rows"):
-        yield (
-            f"No test row has {len(private):,} of the classes, such as {private[0]!r}. The model "
-            "has an output for each, so it shows that they exist, and no epsilon covers that."
-        )
+        yield private_classes(private)
 
 
-def _own_values(frame: pd.DataFrame, decimal: str | None, wanted: str) -> np.ndarray:
+def private_classes(private: Sequence[str]) -> str:
+    return (
+        f"No test row has {len(private):,} of the classes, such as {private[0]!r}. The model "
+        "has an output for each, so it shows that they exist, and no epsilon covers that."
+    )
+
+
+def own_values(frame: pd.DataFrame, decimal: str | None, wanted: str) -> np.ndarray:
     """Numbers if all are, so that they sort by size, and otherwise strings."""
     names = list(frame.columns)
     name = names[find_column(names, wanted, "partition.column")]
@@ -204,6 +212,6 @@ def _own_values(frame: pd.DataFrame, decimal: str | None, wanted: str) -> np.nda
     return cells.texts
 
 
-def _digest(frame: pd.DataFrame) -> str:
+def frame_digest(frame: pd.DataFrame) -> str:
     hashes = pd.util.hash_pandas_object(frame.astype(str), index=False) if frame.size else []
     return hashlib.sha256(np.asarray(hashes).tobytes()).hexdigest()

@@ -49,7 +49,7 @@ def read_file(path: Path, settings: TableDataset) -> list[Source]:
             return [_from_arrays(x, y, settings, classes) for x, y in pairs]
     with blamed_on(path):
         if path.suffix.lower() in PARQUET_SUFFIXES:
-            return [read_object(_read_parquet(path), settings)]
+            return [read_object(read_parquet(path), settings)]
         return [_read_text(path, settings)]
 
 
@@ -57,11 +57,11 @@ def read_object(given: Any, settings: TableDataset) -> Source:
     """A DataFrame, or a pair (X, y)."""
     if not isinstance(given, pd.DataFrame):
         return _from_arrays(given[0], given[1], settings)
-    frame = _named(given, list(map(str, given.columns)), settings)
+    frame = named(given, list(map(str, given.columns)), settings.columns)
     return Source(frame, _usual_target(frame))
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def read_parquet(path: Path) -> pd.DataFrame:
     parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
     try:
         about = parquet.read_metadata(path)
@@ -89,7 +89,7 @@ def _read_text(path: Path, settings: TableDataset) -> Source:
     # As floats, long codes would lose digits and become one.
     codes = {column_key(str(name)) for name in (*settings.categorical, *settings.ignore_columns)}
     as_text = [at for at, name in enumerate(settings.columns or names) if column_key(name) in codes]
-    frame = _named(table.cells(decimal or ".", as_text), names, settings)
+    frame = named(table.cells(decimal or ".", as_text), names, settings.columns)
     return Source(frame, _usual_target(frame), bool(table.header or settings.columns), decimal)
 
 
@@ -108,7 +108,7 @@ def _from_arrays(
     if isinstance(x, pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame):
         _check_same_order(features.index, targets.index)
     names = [f"x{name}" if isinstance(name, int) else str(name) for name in features.columns]
-    features = _named(features, names, settings)
+    features = named(features, names, settings.columns)
     several = targets.shape[1] > 1
     own = [n if isinstance(n, str) else f"y{n}" if several else "y" for n in targets.columns]
     if several and class_names and len(class_names) == len(own):
@@ -127,9 +127,9 @@ def _check_same_order(x: pd.Index, y: pd.Index) -> None:
         )
 
 
-def _named(frame: pd.DataFrame, names: Sequence[str], settings: TableDataset) -> pd.DataFrame:
-    """Without the columns that have neither a name nor a value."""
-    names = [name.strip() for name in settings.columns or names]
+def named(frame: pd.DataFrame, names: Sequence[str], chosen: Sequence[str]) -> pd.DataFrame:
+    """Under the `chosen` names if there are any, less the columns with neither name nor value."""
+    names = [name.strip() for name in chosen or names]
     if len(names) != frame.shape[1]:
         raise InputError(f"dataset.columns has {len(names)} names for {frame.shape[1]} columns.")
     used = [

@@ -1,15 +1,17 @@
 """What a server knows of a client's texts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...core.errors import InputError
+from ...pretrained.calling import taking_tokens
 from ..inputs import INPUTS, Inputs
-
-PADDING = -1
-"""Fills each row of tokens on the right, up to the longest."""
+from .tokenizing import PADDING as PADDING
+from .tokenizing import load_tokenizer, tokenize
 
 
 @INPUTS.register("text")
@@ -54,3 +56,24 @@ class TextInput(Inputs):
 
     def placeholder(self, count: int = 2) -> Tensor:
         return torch.zeros(count, min(self.max_length or 2, 2), dtype=torch.int64)
+
+    def callable(self, model: nn.Module) -> nn.Module:
+        return taking_tokens(model)
+
+    def load_tokenizer(self) -> Any:
+        """The Hugging Face tokenizer that this names."""
+        if self.tokenizer is None:
+            raise InputError("This TextInput names no tokenizer, so its tokens have no text.")
+        return load_tokenizer(self.tokenizer, self.revision)
+
+    def encode(self, texts: Sequence[str], with_end: bool = False) -> Tensor:
+        """Their tokens, cut to `max_length`. For next-token, a dataset sets `with_end`."""
+        if isinstance(texts, str):
+            raise InputError("Give a list of texts, and not one string.")
+        return tokenize(self.load_tokenizer(), texts, self.max_length, with_end).tokens
+
+    def decode(self, tokens: Tensor) -> list[str]:
+        """The text of each row, without the padding and the special tokens."""
+        rows = [row[row != PADDING].tolist() for row in tokens]
+        tokenizer = self.load_tokenizer()
+        return [tokenizer.decode(row, skip_special_tokens=True) for row in rows]
