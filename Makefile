@@ -3,11 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # A command to run the tests under. Those that start Ray need one that cuts off the network.
 SANDBOX ?=
+MODEL_FILES := config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors
 
-.PHONY: demo test lint
+.PHONY: demo models test lint
 
 demo: .venv/.installed
 	$(SANDBOX) $(BIN)/metamonkey demo
+
+# The tests never download. Those that need distilgpt2 skip until this has fetched it.
+models: .venv/.installed-dev
+	$(BIN)/python -c 'import huggingface_hub as hub; [hub.hf_hub_download("distilbert/distilgpt2", file) for file in "$(MODEL_FILES)".split()]'
 
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
@@ -27,5 +32,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,lpips,optim,parquet,ray,tensorboard]"
+	$(INSTALL) ".[dev,lpips,optim,parquet,ray,tensorboard,text]"
 	touch $@ .venv/.installed

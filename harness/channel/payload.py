@@ -14,6 +14,7 @@ from torch import Tensor
 from meta import Params
 
 from ..core.errors import InputError
+from ..core.sharing import for_reading
 from ..core.storage import (
     CHECKSUM_FIELD,
     HEADER_KEY,
@@ -89,7 +90,7 @@ def fingerprint(weights: Mapping[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode())
-        flat = weights[name].detach().cpu().resolve_conj().reshape(-1).contiguous()
+        flat = for_reading(weights[name]).cpu().resolve_conj().reshape(-1).contiguous()
         digest.update(flat.view(torch.uint8).numpy().data if flat.numel() else b"")
     return digest.hexdigest()[:16]
 

@@ -16,8 +16,11 @@ from torch import Tensor
 from meta import Params
 
 from .errors import InputError
+from .sharing import for_reading
 
 FORMAT_VERSION = 1
+NAMES_ITS_BASE = 2
+"""The format of a model or an observation that leaves out a pretrained base's weights."""
 HEADER_KEY = "metamonkey"
 PARTIAL_SUFFIX = ".partial"
 START_AGAIN = (
@@ -121,10 +124,11 @@ def check_format(header: Any, source: object) -> None:
     version = header.get("format_version") if isinstance(header, dict) else None
     if type(version) is not int or version < 1:
         raise InputError(f"{source} has no valid format_version, so MetaMonkey did not write it.")
-    if version > FORMAT_VERSION:
+    newest = NAMES_ITS_BASE if header.get("kind") in ("model", "observation") else FORMAT_VERSION
+    if version > newest:
         raise InputError(
             f"{source} has format_version {version}, and this MetaMonkey reads up to "
-            f"{FORMAT_VERSION}. Upgrade MetaMonkey to open it."
+            f"{newest}. Upgrade MetaMonkey to open it."
         )
 
 
@@ -150,7 +154,7 @@ def tensor_bytes(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None 
     seen: set[int] = set()
     separate = {}
     for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
+        tensor = for_reading(tensor).cpu().contiguous()
         address = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.clone() if address in seen else tensor
         seen.add(address)

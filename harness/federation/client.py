@@ -14,6 +14,7 @@ from ..channel.parts import check_shapes
 from ..channel.payload import from_bytes, to_bytes
 from ..core.errors import InputError
 from ..core.randomness import borrowed_torch_generator, derive_seed, torch_stream
+from ..core.sharing import is_shared
 from ..core.storage import under_prefix, with_prefix
 from ..core.trees import pack, unpack
 from ..modalities.examples import Examples
@@ -38,7 +39,11 @@ class Client:
         self._config = federation.config
         self._model = federation.new_model()
         self._tensors = named_tensors(self._model)
-        self._fresh = {n: t.clone() for n, t in self._tensors.items() if n not in federation.shared}
+        self._fresh = {
+            name: tensor.clone()
+            for name, tensor in self._tensors.items()
+            if name not in federation.shared and not is_shared(tensor)  # A base stays as it is.
+        }
         buffers = dict(self._model.named_buffers())
         self._constant_buffers = [n for n in buffers if n not in federation.roles.statistics]
         self._attributes = Attributes(self._model)

@@ -12,11 +12,13 @@ from ..core.devices import usable_device
 from ..core.errors import suggest
 from ..core.randomness import numpy_stream, torch_stream
 from ..core.registry import SettingError
+from ..core.sharing import share_frozen
 from ..data.dataset import LoadedData, data_root
 from ..data.partitions import share_out, sharing_caveats
 from ..modalities.examples import Examples
-from ..models.architecture import Blueprint
-from ..models.state import check_real, for_training, named_tensors
+from ..models.architecture import Blueprint, has_base
+from ..models.copying import copy_model
+from ..models.state import check_real, for_training, named_tensors, trainable_parameters
 from ..tasks.classification import doubts_about_classes
 from ..tasks.task import is_labelled
 from ..training.defended import check_defences, idle_defences
@@ -35,7 +37,8 @@ class Federation:
     The server and every worker build one from the same config, and agree on all of it.
 
     Attributes:
-        config: The one given, with the number of clients that the partition made.
+        config: The one given, with the number of clients that the partition made, and the
+            version of a pretrained model.
         task: The config's, with its open settings fitted to the test set.
         metrics: The names of the task's metrics.
         roles: Which of the model's tensors are trained, and which are statistics.
@@ -48,13 +51,14 @@ class Federation:
     """
 
     def __init__(self, config: FederationConfig, data: LoadedData | None = None) -> None:
-        self.config = config
+        self.config = config = config.model_copy(update={"model": config.model.pinned()})
         self.channel = config.channel
         self.algorithm, self.aggregator, self.training = config.parts()
         self.device = usable_device(config.device)
         dataset = config.dataset.for_model(config.model)
         self.data = data or dataset.load_for(data_root(config.data), config.task)
         self.caveats = list(self.data.caveats)
+        self._shared_model: nn.Module | None = None
         self._share_out()
         self._fit_task()
         self._try_model()
@@ -64,7 +68,13 @@ class Federation:
 
     def new_model(self) -> nn.Module:
         """The global model before round 1, in the mode that clients train it in."""
-        return for_training(self.blueprint.build(self.config.seed).to(self.device))
+        if self._shared_model is not None:
+            return copy_model(self._shared_model)
+        model = for_training(self.blueprint.build(self.config.seed).to(self.device))
+        if not has_base(model, self.blueprint):
+            return model
+        self._shared_model = share_frozen(model)
+        return copy_model(model)
 
     def initial_server_state(self) -> ServerState:
         tensors = named_tensors(self.new_model())
@@ -158,7 +168,7 @@ class Federation:
         outputs = self.data.output_size(config.task)
         self.task = config.task.fitted(self.data.test_examples().labels)
         self.blueprint = Blueprint(
-            architecture=config.model,
+            architecture=config.model.for_task(config.task),
             inputs=self.data.inputs,
             classes=outputs,
             defences=config.defences,
@@ -169,7 +179,8 @@ class Federation:
     def _try_model(self) -> None:
         config, model = self.config, self.new_model()
         self.training.check(model)
-        if config.capture.rounds and torch.bfloat16 in {p.dtype for p in model.parameters()}:
+        trained = trainable_parameters(model).values()
+        if config.capture.rounds and torch.bfloat16 in {weight.dtype for weight in trained}:
             raise SettingError(
                 "capture", "a bfloat16 model's updates travel as float32, and cannot be captured."
             )

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from torch import nn
 
 from meta import Params
 
@@ -35,7 +36,7 @@ class Recorder(Protocol):
     def wants_to_stop(self, row: dict[str, Any]) -> bool:
         """Asked once the round is committed."""
 
-    def record_model(self, state: Params) -> None: ...
+    def record_model(self, model: nn.Module) -> None: ...
 
 
 class Server:
@@ -72,7 +73,7 @@ class Server:
             self._commit()
             if self._recorder.wants_to_stop(row):
                 break
-        self._recorder.record_model(self._model.state_dict())
+        self._recorder.record_model(self._model)
 
     def _train(self, exchange: Exchange) -> Outcome:
         state = self._state

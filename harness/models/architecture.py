@@ -2,19 +2,27 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field, PositiveInt, field_validator
 from torch import nn
+
+from meta import Params
 
 from ..channel.defences import DEFENCES, Defence
 from ..core.memory import check_memory
 from ..core.randomness import borrowed_torch_generator, derive_seed
 from ..core.registry import Component, Registry
+from ..core.sharing import is_shared, same_memory
 from ..modalities.inputs import INPUTS, Inputs
+from ..pretrained.calling import transformer_in
+from ..tasks.task import Task
 from .defended import defended_model
 from .sizes import build_within_memory, size_settings
+from .state import same_values
 
 # A small convolutional network makes some 64 activations of each, in float32.
 _BYTES_PER_INPUT_NUMBER = 64 * 4
@@ -25,6 +33,7 @@ class Architecture(Component):
 
     runs_user_code: ClassVar[bool] = False
     """If so, opening a stored file never builds it: the caller passes the model."""
+    is_pretrained: ClassVar[bool] = False
 
     @abstractmethod
     def build(self, inputs: Inputs, classes: int) -> nn.Module: ...
@@ -37,6 +46,40 @@ class Architecture(Component):
     def source_files(self) -> list[Path]:
         """The user's code that defines the model, for a run to hash."""
         return []
+
+    def for_task(self, task: Task) -> Self:
+        """With whatever follows from the task filled in, such as the kind of head."""
+        return self
+
+    def tokenizer(self) -> tuple[str, str | None] | None:
+        """The source and the revision of the tokenizer that comes with the model, if one does."""
+        return None
+
+    def exported(self, model: nn.Module) -> dict[str, bytes]:
+        """Files for other libraries, by their paths in a run, from the trained `model`."""
+        return {}
+
+    # The rest is for a model that starts from a base: weights that lie outside the run.
+
+    def pinned(self, stored: Mapping[str, Any] | None = None) -> Self:
+        """With the version of its base filled in: that of the `stored` settings, or today's."""
+        return self
+
+    def base(self) -> dict[str, Any] | None:
+        """The name of its pinned base. Files then leave out what `build` returns as shared."""
+        return None
+
+    def with_base(self, source: str | PathLike[str]) -> Self:
+        """With the same base, which is now at `source`."""
+        return self
+
+    def structure(self) -> dict[str, Any] | None:
+        """What `build` reads from the base besides weights, as JSON."""
+        return None
+
+    def with_structure(self, structure: dict[str, Any]) -> Self:
+        """One that needs no base, and builds a model whose weights must all be loaded."""
+        return self
 
 
 def _recognise(value: Any) -> Architecture | None:
@@ -85,3 +128,28 @@ class Blueprint(Component):
         is_ours = type(self.architecture).__module__.startswith(f"{__package__}.")
         rehearse = is_ours and not self.architecture.runs_user_code
         return build_within_memory(seeded, remedy, rehearse=rehearse)
+
+    def base_weights(self) -> Params:
+        """The frozen weights that `build` takes from a named base."""
+        if self.architecture.base() is None:
+            return {}
+        weights = self.build().named_parameters(remove_duplicate=False)
+        return {name: w.detach() for name, w in weights if is_shared(w) and not w.requires_grad}
+
+    def without_base(self, state: Params) -> Params:
+        """What a file must hold of a state dict, if it names the base."""
+        base = self.base_weights()
+
+        def is_in_base(name: str) -> bool:
+            own, tensor = base.get(name), state[name]
+            if own is None or own.dtype != tensor.dtype:
+                return False
+            return same_memory(own, tensor) or same_values(own, tensor.cpu())
+
+        return {name: tensor for name, tensor in state.items() if not is_in_base(name)}
+
+
+def has_base(model: nn.Module, blueprint: Blueprint | None) -> bool:
+    """Whether its frozen weights are a pretrained model's, which its copies should share."""
+    is_pretrained = blueprint is not None and blueprint.architecture.is_pretrained
+    return is_pretrained or transformer_in(model) is not None

@@ -11,6 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from meta.forward.special_modules import graph_caches
 
+from ..core.sharing import is_shared, shared
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -19,10 +21,15 @@ def copy_model(model: Model) -> Model:
 
     A tensor that was computed from the weights, as `weight_norm`, `spectral_norm` and `prune`
     keep one, is copied by value. A view of a weight becomes a view of that weight's copy.
+    Weights that are shared until they are written to, as a pretrained base's are, stay so.
     """
     caches = (vars(module)[key] for module in model.modules() for key in graph_caches(module))
+    memo: dict[int, Any] = {id(cache): None for cache in caches}
+    for weight in model.parameters():
+        if not weight.requires_grad and is_shared(weight):
+            memo[id(weight)] = nn.Parameter(shared(weight), requires_grad=False)
     with _CopyingAnyTensor():
-        copied = copy.deepcopy(model, {id(cache): None for cache in caches})
+        copied = copy.deepcopy(model, memo)
     # TorchScript copies a weight by cloning it, which would send its gradient to the original.
     for weight, own in zip(model.parameters(), copied.parameters(), strict=True):
         if not isinstance(own, nn.Parameter):

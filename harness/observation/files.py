@@ -1,5 +1,6 @@
 """An Observation as one safetensors file."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +15,8 @@ from ..algorithms.algorithm import ALGORITHMS
 from ..channel.channel import Channel
 from ..channel.parts import check_shapes
 from ..core.errors import InputError
-from ..core.storage import load_tensors, save_tensors, under_prefix, with_prefix
+from ..core.sharing import same_memory
+from ..core.storage import NAMES_ITS_BASE, load_tensors, save_tensors, under_prefix, with_prefix
 from ..modalities.inputs import INPUTS
 from ..models.architecture import MODELS, Blueprint
 from ..models.defended import as_defended
@@ -27,8 +29,9 @@ Observed = TypeVar("Observed", bound=ObservedMessage)
 _FLAGS = ("probe", "crafted")
 
 
-def write_observation(seen: ObservedMessage, path: Path) -> None:
-    tensors = with_prefix("weights", seen.model.state_dict())
+def write_observation(seen: ObservedMessage, path: Path, standalone: bool) -> None:
+    weights, about_base = _weights_to_store(seen, standalone)
+    tensors = with_prefix("weights", weights)
     tensors |= with_prefix("buffers", _unlisted_buffers(seen.model))
     tensors |= with_prefix("statistics", seen.statistics or {})
     tensors |= with_prefix("broadcast_extras", seen.broadcast_extras)
@@ -55,20 +58,42 @@ def write_observation(seen: ObservedMessage, path: Path) -> None:
         header["algorithm"] = ALGORITHMS.describe(seen.algorithm)
         header |= {"round": seen.round, "client": seen.client}
     header |= {flag: True for flag in _FLAGS if getattr(seen, flag)}
-    save_tensors(path, "observation", tensors, header)
+    save_tensors(path, "observation", tensors, header | about_base)
+
+
+def _weights_to_store(seen: ObservedMessage, standalone: bool) -> tuple[Params, dict[str, Any]]:
+    """And what the header must say, for a reader to come by the rest of the model."""
+    state = seen.model.state_dict()
+    if seen.blueprint is None:
+        return state, {}
+    architecture = seen.blueprint.architecture
+    own = state if standalone else seen.blueprint.without_base(state)
+    if len(own) < len(state):
+        return own, {"format_version": NAMES_ITS_BASE, "base": architecture.base()}
+    structure = architecture.structure()
+    return state, {} if structure is None else {"structure": structure}
 
 
 def read_observation(
-    cls: type[Observed], path: Path, model: nn.Module | None, loss_fn: LossFunction | None
+    cls: type[Observed],
+    path: Path,
+    model: nn.Module | None,
+    loss_fn: LossFunction | None,
+    base: str | PathLike[str] | None,
 ) -> Observed:
     tensors, header = load_tensors(path, "observation")
     try:
+        if base is not None and "base" not in header:
+            raise InputError("It holds all of its weights, so it needs no base. Leave that out.")
         loss_fn = loss_fn or _stored_loss(header)
-        blueprint = _rebuildable(header["blueprint"]) if model is None else None
+        blueprint = _blueprint(header, base) if model is None or "base" in header else None
         inputs, channel = INPUTS.resolve(header["inputs"]), Channel(**header["channel"])
         weights = under_prefix("weights", tensors)
+        if blueprint is not None:
+            weights = blueprint.base_weights() | weights
         if model is not None:
             model = as_defended(model, weights.keys(), channel.defences, inputs)
+            blueprint = None
         model = _restored(blueprint or model, weights, header)
         _restore_buffers(model, under_prefix("buffers", tensors))
         return cls(
@@ -111,14 +136,21 @@ def _stored_loss(header: dict[str, Any]) -> LossFunction:
     return TASKS.resolve(header["task"]).loss_fn
 
 
-def _rebuildable(stored: dict[str, Any] | None) -> Blueprint:
+def _blueprint(header: dict[str, Any], base: str | PathLike[str] | None) -> Blueprint:
+    stored = header["blueprint"]
     name = stored["architecture"]["name"] if stored else ""
     if not stored or name not in MODELS or MODELS[name].runs_user_code:
         raise InputError(
             "Its model is not a built-in one, and opening a file never runs code. "
             "Pass the model: model= in Python, or --model file.py:factory."
         )
-    return Blueprint(**stored)
+    blueprint = Blueprint(**stored)
+    architecture = blueprint.architecture
+    if "structure" in header:
+        architecture = architecture.with_structure(header["structure"])
+    elif base is not None:
+        architecture = architecture.with_base(base)
+    return blueprint.model_copy(update={"architecture": architecture})
 
 
 def _restored(
@@ -127,12 +159,17 @@ def _restored(
     shapes = {name: tensor.shape for name, tensor in weights.items()}
     if isinstance(source, Blueprint):
         # On the meta device first, so that a false blueprint allocates nothing.
-        with torch.device("meta"):
-            check_shapes(shapes, source.build().state_dict(), "The file")
+        # A pretrained model runs once as it is built, and its layers are checked one by one.
+        if not source.architecture.is_pretrained:
+            with torch.device("meta"):
+                check_shapes(shapes, source.build().state_dict(), "The file")
         source = source.build()
     assert source is not None
-    check_shapes(shapes, source.state_dict(), "The file")
-    source.load_state_dict(weights)
+    own = source.state_dict()
+    check_shapes(shapes, own, "The file")
+    # Writing a base's weight over itself would end its sharing.
+    differing = {name: t for name, t in weights.items() if not same_memory(t, own[name])}
+    source.load_state_dict(differing, strict=len(differing) == len(weights))
     for name, module in source.named_modules():
         module.training = name not in header["eval_modules"]
     for name, parameter in source.named_parameters():

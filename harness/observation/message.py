@@ -16,9 +16,10 @@ from ..channel.parts import check_shapes
 from ..channel.payload import fingerprint
 from ..core.errors import InputError
 from ..core.randomness import torch_stream
+from ..core.sharing import share_frozen
 from ..modalities.examples import Examples
 from ..modalities.inputs import Inputs
-from ..models.architecture import Blueprint
+from ..models.architecture import Blueprint, has_base
 from ..models.state import trainable_parameters, unfrozen
 from ..training.local import Correction, LocalTraining, one_gradient
 
@@ -58,6 +59,8 @@ class ObservedMessage:
                 f"inputs must be a description such as ImageInput, not {self.inputs!r}."
             )
         object.__setattr__(self, "model", self.inputs.callable(self.model))
+        if has_base(self.model, self.blueprint):
+            share_frozen(self.model)
         if self.clients is not None:
             self._check_clients(self.clients)
         weights = trainable_parameters(self.model)

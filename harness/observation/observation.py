@@ -172,9 +172,12 @@ class Observation(ObservedMessage):
             total.add(one, count)
         return total.result()
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, which is enough to attack on another machine."""
-        write_observation(self, Path(path))
+    def save(self, path: str | PathLike[str], *, standalone: bool = True) -> None:
+        """Write one safetensors file, which is enough to attack on another machine.
+
+        With `standalone=False`, as in a run, it names a pretrained base and does not copy it.
+        """
+        write_observation(self, Path(path), standalone)
 
     @classmethod
     def load(
@@ -183,6 +186,7 @@ class Observation(ObservedMessage):
         *,
         model: nn.Module | None = None,
         loss_fn: LossFunction | None = None,
+        base: str | PathLike[str] | None = None,
     ) -> "Observation":
         """Read what `save` wrote. No code in the file is run, so code of your own is passed here.
 
@@ -190,8 +194,9 @@ class Observation(ObservedMessage):
             path: The file.
             model: A model of the same structure, unless the client's was a registered one.
             loss_fn: The client's loss, unless it was cross-entropy or a registered task.
+            base: Where the pretrained base that the file names is now, if it has moved.
         """
-        return read_observation(cls, Path(path), model, loss_fn)
+        return read_observation(cls, Path(path), model, loss_fn, base)
 
 
 def _sent(model: nn.Module, update: Params, channel: Channel | None, seed: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from harness.federation.candidates import QUESTION
 from harness.modalities.inputs import INPUTS, Inputs
 from harness.models.architecture import MODELS, Architecture, Blueprint
 from harness.observation import Observation
+from harness.pretrained.architecture import Pretrained
 from meta import Params
 
 from .folder import RunFolder
@@ -31,7 +32,7 @@ def save_capture(
         about["modality"] = modality_name(observation.inputs)
         truth = modality_named(about["modality"]).without_victims_in_public(truth)
         save_tensors(run.path / "truth" / f"{name}.safetensors", "truth", truth, about)
-    observation.save(run.path / "observations" / f"{name}.safetensors")
+    observation.save(run.path / "observations" / f"{name}.safetensors", standalone=False)
 
 
 def load_truth(run: RunFolder, name: str) -> tuple[Params, dict[str, Any]] | None:
@@ -76,9 +77,15 @@ def _save_compactly(file: Path, tensors: Params) -> None:
 def load_observation(
     file: Path, model: Any = None, loss_fn: Any = None, device: torch.device | None = None
 ) -> Observation:
-    """`model` is a module, a factory or `file.py:factory`, for a model that is not built in."""
-    if model is not None and not isinstance(model, nn.Module):
-        architecture = MODELS.resolve(model)
+    """`model` is a module, a factory or `file.py:factory`, for a model that is not built in.
+
+    A pretrained one says where the base is now.
+    """
+    base, is_named = None, model is not None and not isinstance(model, nn.Module)
+    architecture = MODELS.resolve(model) if is_named else None
+    if isinstance(architecture, Pretrained):
+        base, model = architecture.source, None
+    elif architecture is not None:
         tensors, header = load_tensors(file, "observation")
         if "inputs" not in header:
             raise InputError(f"{file} is a damaged observation: it describes no inputs.")
@@ -86,7 +93,7 @@ def load_observation(
         stored = header.get("blueprint")
         defences = stored.get("defences", ()) if isinstance(stored, dict) else ()
         model = fitting_blueprint(architecture, inputs, weights, defences=defences).build()
-    observation = Observation.load(file, model=model, loss_fn=loss_fn)
+    observation = Observation.load(file, model=model, loss_fn=loss_fn, base=base)
     if device is None or device == next(observation.model.parameters()).device:
         return observation
     labels, statistics = observation.labels, observation.statistics

@@ -11,9 +11,18 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from harness.core.registry import SettingError
-from harness.core.storage import START_AGAIN, damaged, save_tensors, tensor_bytes, write_atomically
+from harness.core.storage import (
+    NAMES_ITS_BASE,
+    START_AGAIN,
+    damaged,
+    save_tensors,
+    sealed_bytes,
+    tensor_bytes,
+    write_files,
+)
 from harness.data.dataset import data_root
 from harness.engines.simulation import cohort_of, simulate
 from harness.federation.capture_plan import check_capture
@@ -28,6 +37,7 @@ from meta import Params
 from ..views.formats import metric
 from .captures import save_capture
 from .folder import RunFolder, check_destination, writing_run
+from .ownership import FINAL_MODEL
 from .progress import Advance, progress_bar
 from .provenance import provenance
 from .rounds import RoundLog, check_recorded, check_vouched_for
@@ -145,7 +155,8 @@ def _resolved(config: FederationConfig, resumed: RunFolder | None) -> Federation
     if resumed is not None:
         threads = resumed.settings.get("threads", threads)
     filled = {"threads": config.threads or threads, "data": data_root(config.data)}
-    return config.model_copy(update=filled)
+    model = config.model.pinned(resumed.settings.get("model") if resumed else None)
+    return config.model_copy(update=filled | {"model": model})
 
 
 def _save_partition(run: RunFolder, federation: Federation) -> None:
@@ -176,7 +187,8 @@ class _Recorder:
 
     def record_round(self, row: dict[str, Any]) -> None:
         # When a finished run is extended, its model is no longer the final one.
-        (self._run.path / "model.safetensors").unlink(missing_ok=True)
+        for name in FINAL_MODEL:
+            (self._run.path / name).unlink(missing_ok=True)
         self._checkpoint.notes = self._log.append(row | self._partition)
         main = next(iter(self._federation.metrics), "loss")
         if row[main] is not None:
@@ -192,5 +204,13 @@ class _Recorder:
         # Compared, so that NumPy's and torch's booleans count, and other results do not.
         return True in [callback(copy.deepcopy(row)) for callback in self._callbacks]
 
-    def record_model(self, state: Params) -> None:
-        write_atomically(self._run.path / "model.safetensors", tensor_bytes(state))
+    def record_model(self, model: nn.Module) -> None:
+        blueprint, state = self._federation.blueprint, model.state_dict()
+        files, own = blueprint.architecture.exported(model), blueprint.without_base(state)
+        # Last, since it marks the run as finished.
+        if len(own) == len(state):
+            files["model.safetensors"] = tensor_bytes(state)
+        else:
+            header = {"format_version": NAMES_ITS_BASE, "base": blueprint.architecture.base()}
+            files["model.safetensors"] = sealed_bytes("model", own, header)
+        write_files({self._run.path / name: content for name, content in files.items()})

@@ -7,6 +7,10 @@ from pathlib import Path
 from harness.core.errors import InputError
 from harness.core.storage import PARTIAL_SUFFIX, read_json
 
+FINAL_MODEL = (
+    "model.safetensors",
+    *("adapter/adapter_config.json", "adapter/adapter_model.safetensors"),
+)
 _OF_ANY_RUN = (
     # First, so that what a kill leaves here is never resumed.
     *("checkpoint/server.safetensors", "checkpoint/training.safetensors"),
@@ -16,7 +20,7 @@ _OF_ANY_RUN = (
     *("attacks/*/result.json", "attacks/*/reconstruction.safetensors", "attacks/*/comparison.png"),
 )
 _OF_KIND = {
-    "federation": ("model.safetensors", "epsilon.json", "tensorboard/events.out.tfevents.*"),
+    "federation": (*FINAL_MODEL, "epsilon.json", "tensorboard/events.out.tfevents.*"),
     "maml": ("model.safetensors", "results.json"),
     "study": ("results.json",),
 }
@@ -29,6 +33,7 @@ _FOLDERS = (
     "attacks/*",
     "attacks",
     "tensorboard",
+    "adapter",
 )
 
 

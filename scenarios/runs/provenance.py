@@ -13,6 +13,7 @@ import torch
 _LIBRARIES = (
     *("metamonkey", "torch", "torchvision", "torch-geometric", "flwr", "ray", "numpy", "scipy"),
     *("scikit-image", "safetensors", "pillow", "pymetis", "opacus", "bitsandbytes", "transformers"),
+    *("peft", "timm", "tokenizers"),
 )
 
 

@@ -108,8 +108,8 @@ def test_a_newer_format_is_refused_by_name(tmp_path):
     model = network()
     Observation.from_gradient(model, gradient_of(model), INPUTS).save(tmp_path / "o")
     tensors, header = load_tensors(tmp_path / "o", "observation")
-    save_tensors(tmp_path / "o", "observation", tensors, header | {"format_version": 2})
-    with pytest.raises(InputError, match="format_version 2"):
+    save_tensors(tmp_path / "o", "observation", tensors, header | {"format_version": 3})
+    with pytest.raises(InputError, match="format_version 3"):
         Observation.load(tmp_path / "o", model=model)
 
 

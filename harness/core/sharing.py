@@ -1,0 +1,39 @@
+"""Frozen weights that many models hold, and memory holds once.
+
+They are torch's copy-on-write tensors. Whoever writes to one first gets a copy of their own, so no
+model can change another's. This file has every use of that private API.
+"""
+
+import torch
+from torch import Tensor, nn
+
+
+def is_shared(tensor: Tensor) -> bool:
+    """Whether it came from `shared`, or was its argument, and has not been written to since."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and torch._C._has_storage(tensor) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def shared(tensor: Tensor) -> Tensor:
+    """A copy that takes no memory until one of the two is written to."""
+    return torch._lazy_clone(tensor.detach())
+
+
+def share_frozen(model: nn.Module) -> nn.Module:
+    """From now on, `copy_model` shares the frozen weights of `model` with its copies."""
+    for weight in model.parameters():
+        if not weight.requires_grad and type(weight) is nn.Parameter:
+            shared(weight)
+    return model
+
+
+def same_memory(first: Tensor, second: Tensor) -> bool:
+    def place(t: Tensor) -> tuple[object, ...]:
+        return torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype  # type: ignore[attr-defined]
+
+    return is_shared(first) and is_shared(second) and place(first) == place(second)
+
+
+def for_reading(tensor: Tensor) -> Tensor:
+    """To take bytes from. Asking for a shared tensor's address would end its sharing for good."""
+    return shared(tensor) if is_shared(tensor) else tensor.detach()
