@@ -1,0 +1,276 @@
+"""Find the tokens, then their order, then the targets, and check the result."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor
+
+from harness.core.errors import InputError
+from harness.modalities.text.examples import next_tokens
+from harness.modalities.text.inputs import TextInput
+from harness.observation import Observation
+
+from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
+from ..graphs.effort import Effort, Stop
+from ..ignored import undeclared_stages, unused_attachments, unused_tensors
+from ..steps import check_steps
+from .dictionary import read_dictionary
+from .members import Members, members_of
+from .ordering import Ordering
+from .pursuit import pursue
+from .rows import embedded_tokens, head_name, predicted_tokens
+from .spans import Gradients, Span, spans_at
+from .structure import Site, Structure
+from .targets import labels_of, last_tokens
+from .texts import Text, padded, with_loose
+from .verification import Check, check
+
+_SITES_FOR_ORDER = 4
+"""Those of the first block after its attention, and the input of the second."""
+_PLACED = 0.9
+"""Texts count as ordered if they hold this share of the tokens."""
+
+
+def strongest(observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+    return TextRecovery().run(observation, budget, seed)
+
+
+@ATTACKS.register("token-set")
+class TokenSet(Attack):
+    """Finds which tokens occur, in no order.
+
+    Args:
+        work: The most that it may do without a time budget, in nominal seconds of one core.
+    """
+
+    work: PositiveFloat = 20.0
+
+    @torch.no_grad()
+    def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        recovery = _Recovery(observation, budget, self.work)
+        recovery.find_tokens()
+        return recovery.result("token-set")
+
+
+@ATTACKS.register("text-recovery")
+class TextRecovery(Attack):
+    """Finds the tokens, their order and the labels. It returns the tokens alone if it must.
+
+    Args:
+        work: The most that it may do without a time budget, in nominal seconds of one core.
+    """
+
+    work: PositiveFloat = 60.0
+
+    @torch.no_grad()
+    def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        recovery = _Recovery(observation, budget, self.work)
+        recovery.find_tokens()
+        recovery.find_order()
+        if recovery.is_ordered:
+            recovery.find_targets()
+        return recovery.result("text-recovery")
+
+
+@dataclass
+class _Found:
+    members: Members = field(default_factory=lambda: Members(torch.zeros(0, dtype=torch.int64)))
+    routes: list[str] = field(default_factory=list)
+    texts: list[Text] = field(default_factory=list)
+    labels: Tensor | None = None
+    check: Check = field(default_factory=Check)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class _Recovery:
+    def __init__(self, observation: Observation, budget: Budget, work: float) -> None:
+        _check(observation)
+        self._observation, self._budget = observation, budget
+        self._count = observation.inputs.known_count or 1
+        self._effort = Effort(budget, work)
+        self._structure, self._gradients = Structure(observation), Gradients(observation)
+        self._found = _Found()
+        self._is_ended = False
+
+    @property
+    def is_ordered(self) -> bool:
+        found = self._found
+        return bool(found.texts) and len(self._loose()) <= (1 - _PLACED) * len(found.members.tokens)
+
+    def find_tokens(self) -> None:
+        observation, structure, found = self._observation, self._structure, self._found
+        embedded = embedded_tokens(observation, structure)
+        routes = {"embedding rows": embedded}
+        if embedded is not None:
+            self._gradients.used.add(str(structure.table_name))
+        site = next((site for site in structure.sites if site.is_local and site.layers), None)
+        spans = [] if site is None else spans_at(site, self._gradients)
+        dictionary = read_dictionary(structure, site) if site and spans else None
+        if dictionary is not None:
+            members = (members_of(dictionary, span) for span in spans if not self._stop(0.0))
+            routes["span"] = max(filter(None, members), key=lambda m: len(m.tokens), default=None)
+        exact = {name: one for name, one in routes.items() if one and one.is_exact}
+        if exact:
+            # Rows miss no token, and the span tells where each may stand.
+            name = max(reversed(exact), key=lambda name: len(exact[name].tokens))
+            found.members, found.routes = exact[name], [name]
+            return
+        if dictionary is not None and spans[0].lift is None:
+            routes["pursuit"] = pursue(dictionary, spans[0], self._effort.prelude(0.6))
+        routes["head rows"] = predicted_tokens(observation, structure)
+        if routes["head rows"] is not None:
+            self._gradients.used.add(str(head_name(structure)))
+        some = {name: one.tokens for name, one in routes.items() if one and len(one.tokens)}
+        if some:
+            found.members, found.routes = Members(torch.cat([*some.values()]).unique()), [*some]
+        else:
+            found.skipped["tokens"] = _why_no_tokens(bool(spans), dictionary is not None)
+
+    def find_order(self) -> None:
+        structure, found = self._structure, self._found
+        members = found.members
+        if not len(members.tokens):
+            return
+        if not structure.is_causal:
+            found.texts = _by_position(members) if self._count == 1 else []
+            if not found.texts:
+                found.skipped["order"] = "The model is an encoder, and its texts are not ordered."
+            return
+        spans: dict[Site, list[Span]] = {}
+        later = [site for site in structure.sites[:-1] if not (site.is_local or site.is_pooled)]
+        for depth, site in enumerate(later):
+            if (spans and depth >= _SITES_FOR_ORDER) or self._stop(0.0):
+                break
+            if own := spans_at(site, self._gradients):
+                spans[site] = own
+        if not spans:
+            found.skipped["order"] = "No layer after attention was read, so the order is unknown."
+            return
+        ordering = Ordering(structure, spans, self._count, self._stop)
+        found.texts = ordering.texts(members)
+        if ordering.is_cut_short:
+            found.skipped["order"] = "For lack of time, it did not order all the tokens."
+        elif not self.is_ordered:
+            found.skipped["order"] = "The layers after attention did not show the tokens' order."
+
+    def find_targets(self) -> None:
+        observation, structure, found = self._observation, self._structure, self._found
+        tokens, end = padded(found.texts, len(found.texts)), self._end_token()
+        if not structure.predicts_tokens:
+            if len(tokens) == self._count or observation.labels is None:
+                found.labels = labels_of(
+                    observation, structure, self._gradients, tokens, self._stop
+                )
+        elif structure.is_causal:
+            last = last_tokens(structure, self._gradients, tokens, end, self._stop)
+            if last is not None:
+                found.texts = [(*t, one) for t, one in zip(found.texts, last.tolist(), strict=True)]
+                tokens, self._is_ended = padded(found.texts, len(found.texts)), True
+                found.labels = next_tokens(tokens)
+        if found.labels is None:
+            found.skipped["check"] = "It found no targets, so it did not replay the texts."
+            return
+        made = check(observation, structure, self._gradients, tokens, found.labels, self._stop)
+        if made is None:
+            found.skipped["check"] = "For lack of time, it did not replay the texts."
+        elif len(tokens) == self._count:
+            found.check = made
+        else:
+            found.check = Check(made.mismatch)
+
+    def result(self, method: str) -> Reconstruction:
+        structure, found = self._structure, self._found
+        texts, loose, end = found.texts, self._loose(), self._end_token()
+        is_ordered = self.is_ordered
+        if is_ordered and (found.check.verified or not found.members.is_exact):
+            loose = []
+        if end is not None and not self._is_ended and len(found.members.tokens):
+            texts = [(*text, end) for text in texts]
+            loose += [] if texts or end in loose else [end]
+        tokens = padded(with_loose(texts, loose, self._count, structure.longest), self._count)
+        details: dict[str, Any] = {
+            "ordered": is_ordered,
+            "verified": found.check.verified,
+            "token_routes": found.routes,
+            "tokens_exact": found.members.is_exact,
+            "texts_ordered": len(texts),
+            "loose_tokens": len(loose),
+            "skipped": found.skipped,
+            "ignored": self._ignored(),
+        }
+        self._budget.report(1)
+        return Reconstruction(
+            tokens, self._labels(tokens), method, found.check.mismatch, None, details
+        )
+
+    def _labels(self, tokens: Tensor) -> Tensor:
+        labels, granted = self._found.labels, self._observation.labels
+        if self._structure.predicts_tokens:
+            return next_tokens(tokens)
+        if labels is None:
+            return torch.full((self._count,), UNKNOWN_LABEL) if granted is None else granted.cpu()
+        missing = labels.new_full((self._count - len(labels), *labels.shape[1:]), UNKNOWN_LABEL)
+        return torch.cat([labels, missing])
+
+    def _ignored(self) -> list[str]:
+        observation, found = self._observation, self._found
+        why = "the tokens and their order are read from the first layers"
+        sentences = [
+            *found.skipped.values(),
+            *unused_tensors(observation, self._gradients.used, why),
+            *unused_attachments(observation),
+            *undeclared_stages(observation),
+        ]
+        is_placed = found.labels is not None and not self._structure.predicts_tokens
+        if observation.labels is not None and not is_placed:
+            sentences.append("It did not use the granted labels.")
+        return sentences
+
+    def _loose(self) -> list[int]:
+        placed = {token for text in self._found.texts for token in text}
+        return [token for token in self._found.members.tokens.tolist() if token not in placed]
+
+    def _end_token(self) -> int | None:
+        """Datasets end each text with it, for next-token prediction."""
+        structure = self._structure
+        if not (structure.predicts_tokens and structure.is_causal):
+            return None
+        ends = getattr(structure.config, "eos_token_id", None)
+        end = ends[0] if isinstance(ends, list) else ends
+        return end if end is not None and end < structure.vocabulary else None
+
+    @property
+    def _stop(self) -> Stop:
+        return self._effort.spend
+
+
+def _check(observation: Observation) -> None:
+    if not isinstance(observation.inputs, TextInput):
+        raise InputError(
+            f"Text attacks need a TextInput, and this is a {type(observation.inputs).__name__}."
+        )
+    check_steps(observation)
+    for name, tensor in observation.update.items():
+        if not tensor.sum().isfinite():
+            raise InputError(f"The update of {name!r} holds NaN or infinity.")
+
+
+def _by_position(members: Members) -> list[Text]:
+    """The one text, if learned positions show one token at each place."""
+    if members.places is None:
+        return []
+    length = int(members.places.any(0).cumprod(0).sum())
+    places = members.places[:, :length]
+    if not length or (places.sum(0) > 1).any():
+        return []
+    return [tuple(members.tokens[places.long().argmax(0)].tolist())]
+
+
+def _why_no_tokens(has_spans: bool, has_dictionary: bool) -> str:
+    if not has_spans:
+        return "The update moves neither the embeddings nor a layer that takes single tokens."
+    if not has_dictionary:
+        return "The first layer's input is no normalised sum of a token's and a position's vector."
+    return "No token stands out in the first layer's update."
