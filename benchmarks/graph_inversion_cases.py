@@ -42,10 +42,11 @@ CONDITIONS = {
     "10 nodes": Condition(10, 50),
     "20 nodes": Condition(20, 50),
     "40 nodes": Condition(40, 50),
-    "60 nodes": Condition(60, 10),
+    "60 nodes": Condition(60, 40),
     "120 nodes": Condition(120, 10),
-    "20 nodes, trained model": Condition(20, trained=True),
-    "20 nodes, dropout 0.4": Condition(20, dropout=0.4),
+    "20 nodes, trained model": Condition(20, 40, trained=True),
+    "20 nodes, dropout 0.4": Condition(20, 40, dropout=0.4),
+    "20 nodes, trained model, dropout 0.4": Condition(20, 40, trained=True, dropout=0.4),
     "20 nodes, dropout 0.4, half labelled": Condition(20, dropout=0.4, labelled=0.5),
     "20 nodes, five local steps": Condition(20, steps=5),
     "20 nodes, top 10%": Condition(20, compressor={"name": "topk", "ratio": 0.1}),
@@ -123,7 +124,7 @@ class Cases:
         return GAT(data.inputs.num_features, len(data.class_names), dropout=condition.dropout)
 
     def _trained_model(self, condition: Condition) -> GAT:
-        """50 epochs of Adam on the standard split, in eval mode afterwards."""
+        """50 epochs of Adam on the standard split, with dropout."""
         key, data = (condition.source, condition.normalised), self.whole(condition)
         if key not in self._trained:
             with borrowed_torch_generator(int(self._tuning)):
@@ -131,5 +132,7 @@ class Cases:
                 optimizer = OptimizerConfig(optimizer="adam", learning_rate=5e-3, weight_decay=5e-4)
                 whole = data.shard(torch.arange(len(data.labels)))
                 LocalTraining(optimizer=optimizer, batch_size=None, epochs=50).run(model, whole)
-            self._trained[key] = model.eval()
-        return self._trained[key]
+            self._trained[key] = model
+        trained = self._model(condition)
+        trained.load_state_dict(self._trained[key].state_dict())
+        return trained
