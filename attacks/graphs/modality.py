@@ -2,15 +2,17 @@
 
 from statistics import fmean
 
+from scipy.stats import binom
+
 from harness.modalities.graphs.examples import GraphExamples
 from harness.modalities.inputs import Inputs
 from harness.observation import Observation
 from meta import Params
 
 from ..attack import Budget, Reconstruction
-from ..modality import MODALITIES, Leakage, Modality, Scores
+from ..modality import LUCK, MODALITIES, Leakage, Modality, Scores
 from .recovery import GraphRecovery
-from .scoring import score_graph
+from .scoring import SHUFFLES, score_graph
 
 _F1_OVER = 0.2
 
@@ -34,13 +36,26 @@ class Graph(Modality):
         return GraphExamples.of(tensors["inputs"], edges, tensors["labels"])
 
     def is_broken(self, scores: Scores) -> bool:
-        has_exact = scores["exact_nodes"] > 10 * scores["baseline_exact_nodes"]
-        return has_exact or scores["feature_f1"] >= scores["baseline_feature_f1"] + _F1_OVER
+        return _gave_features(scores) or _gave_edges(scores)
+
+    def leaks(self, messages: list[Scores], classes: int, luck: float = LUCK) -> bool:
+        by_luck = binom.sf(sum(map(_gave_edges, messages)) - 1, len(messages), 1 / (SHUFFLES + 1))
+        return any(map(_gave_features, messages)) or bool(by_luck < luck)
 
     def blind_spot(self, messages: list[Scores]) -> str | None:
         if fmean(scores["baseline_feature_f1"] for scores in messages) + _F1_OVER > 1:
             return "The features are so dense that feature F1 would miss an approximate recovery."
         return None
+
+
+def _gave_features(scores: Scores) -> bool:
+    has_exact = scores["exact_nodes"] > 10 * scores["baseline_exact_nodes"]
+    return has_exact or scores["feature_f1"] >= scores["baseline_feature_f1"] + _F1_OVER
+
+
+def _gave_edges(scores: Scores) -> bool:
+    beat_luck = scores.get("edges_beat_luck", False)  # Scores stored in format 1 may lack it.
+    return beat_luck and scores["edge_f1"] >= scores["baseline_edge_f1"] + _F1_OVER
 
 
 @MODALITIES.register("graphs")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from harness.core.errors import InputError
+from harness.core.randomness import numpy_stream
 from harness.tasks.task import IGNORED
 
 from ..attack import Reconstruction
@@ -19,6 +20,8 @@ from ..attack import Reconstruction
 _TOLERANCE = 0.01
 """Of a row's largest entry. Smaller entries count as zero, and smaller errors as none."""
 _UNMATCHED = -1
+SHUFFLES = 9999
+_SHUFFLES_AT_ONCE = 101
 
 
 def score_graph(
@@ -42,7 +45,8 @@ def score_graph(
         `exact_nodes`, `feature_f1`, `edge_f1`, `edge_auc`, `label_accuracy` and `exact_graph`, each
         also as `baseline_`: what an attacker gets who has no update, but is told how many
         nodes, words and edges there are, and the commonest label. `matches` gives each true node's
-        recovered one, or -1, and `exact` whether its features are right.
+        recovered one, or -1, and `exact` whether its features are right. `edges_beat_luck` says
+        that more edges are right than after any of 9,999 shuffles of the nodes within classes.
     """
     truth, guess = features.detach().to_dense().cpu().double(), reconstruction.inputs.cpu().double()
     if truth.dim() != 2 or guess.shape[1:] != truth.shape[1:] or labels.shape != (len(truth),):
@@ -82,9 +86,41 @@ def score_graph(
             len(guess) == len(truth) and exact.all() and edge_f1 == 1 and right_labels.all()
         ),
         **_chance(words, edges, true_labels[labelled], mean_features),
+        "edges_beat_luck": _edges_beat_luck(truth, guess, edges, found, true_labels),
         "matches": matches.tolist(),
         "exact": exact.tolist(),
     }
+
+
+def _by_features(truth: Tensor, guess: Tensor) -> np.ndarray:
+    angles = torch.cdist(normalize(truth), normalize(guess))
+    # Length only breaks ties, so that a guess of the right words at the wrong scale still matches.
+    cost = angles + 1e-3 * torch.cdist(truth, guess) / (truth.norm() + 1e-30)
+    matches = np.full(len(truth), _UNMATCHED)
+    rows, columns = linear_sum_assignment(cost.numpy())
+    matches[rows] = columns
+    return matches
+
+
+def _edges_beat_luck(
+    truth: Tensor, guess: Tensor, edges: np.ndarray, found: np.ndarray, labels: np.ndarray
+) -> bool:
+    """A permutation test. It keeps both graphs' shapes, since one lucky hub gets many edges right.
+
+    It keeps the classes too, since linking nodes of one class takes no more than the labels.
+    """
+    rng = numpy_stream(0, "edge luck")
+    # Ties between features are broken at random: neither edges nor the nodes' order may help.
+    ours, theirs = rng.permutation(len(truth)), rng.permutation(len(guess))
+    matches = _by_features(truth[ours], guess[theirs])
+    claimed, labels = _pairs(found[theirs][:, theirs], matches, False), labels[ours]
+    a, b = np.triu(edges[ours][:, ours]).nonzero()
+    hits, places = claimed[a, b].sum(), labels.argsort().argsort()
+    for _ in range(SHUFFLES // _SHUFFLES_AT_ONCE):
+        moved = (labels + rng.random((_SHUFFLES_AT_ONCE, len(labels)))).argsort(1)[:, places]
+        if claimed[moved[:, a], moved[:, b]].sum(1).max() >= hits:
+            return False
+    return True
 
 
 def _match(
@@ -96,12 +132,7 @@ def _match(
     found_labels: np.ndarray,
 ) -> np.ndarray:
     """By features. Only among nodes with equal features do edges and labels decide."""
-    angles = torch.cdist(normalize(truth), normalize(guess))
-    # Length only breaks ties, so that a guess of the right words at the wrong scale still matches.
-    cost = angles + 1e-3 * torch.cdist(truth, guess) / (truth.norm() + 1e-30)
-    matches = np.full(len(truth), _UNMATCHED)
-    rows, columns = linear_sum_assignment(cost.numpy())
-    matches[rows] = columns
+    matches = _by_features(truth, guess)
 
     def agreement(candidate: np.ndarray) -> int:
         same_labels = _rows(found_labels, candidate, IGNORED) == true_labels
