@@ -9,7 +9,6 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 from harness.core.errors import InputError
-from harness.core.randomness import torch_stream
 from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
@@ -54,7 +53,7 @@ class GraphRecovery(Attack):
         evidence = read_evidence(observation)
         space = read_row_space(observation, evidence)
         effort = Effort(budget, self.work)
-        tries = Attempts(observation, evidence, effort, torch_stream(seed, "graph"))
+        tries = Attempts(observation, evidence, effort, seed)
         found = Features(space.basis, "span", False)
         skipped: dict[str, str] = {}
         counted = tries.exact and not space.truncated and not observation.caveats

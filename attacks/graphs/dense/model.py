@@ -100,7 +100,7 @@ class DenseModel:
         # Each step drops other weights, so with dropout one gradient stands for them all.
         self._steps = None if has_dropout(observation) else evidence.steps
         weights = self._steps.start if self._steps else evidence.weights
-        self.softness = 0.0
+        self.features, self.softness = features, 0.0
         self._wiring, self._loss_fn = Wiring(), observation.loss_fn
         self._model = model = dense_copy(observation, self._wiring)
         model.load_state_dict(weights, strict=False)
@@ -147,15 +147,33 @@ class DenseModel:
                 return self._model(self._graph)
             return torch.func.functional_call(self._model, weights, (self._graph,))
 
-    def hidden_rows(self, adjacency: Tensor) -> Tensor:
+    def hidden_rows(self, adjacency: Tensor, masks: Params | None = None) -> Tensor:
         """`hidden` for this adjacency, without running the layers after it."""
         self._early = True
         try:
             with suppress(_ReachedError):
-                self.outputs(Guess(adjacency, adjacency[:, :0]))
+                self.outputs(Guess(adjacency, adjacency[:, :0], masks or {}))
         finally:
             self._early = False
         return self.hidden
+
+    def all_hidden_rows(self, adjacencies: Tensor, layer: str, masks: Tensor) -> Tensor:
+        """Those of each adjacency under each of its own masks, which `layer`'s heads share."""
+        rows = torch.vmap(lambda near, mask: self.hidden_rows(near, {layer: mask}), (None, 0))
+        return torch.vmap(rows, chunk_size=max(1, 128 // masks.shape[1]))(adjacencies, masks)
+
+    @torch.enable_grad()
+    def has_local_rows(self) -> bool:
+        """Whether a hidden row depends on its node's edges alone, and many can be made at once.
+
+        It depends on others' too under `GCNConv` or batch normalisation.
+        """
+        complete = (1 - torch.eye(len(self.features))).to(self.features).requires_grad_()
+        try:
+            rows = self.all_hidden_rows(complete[None], "", complete[None, None])
+        except RuntimeError:  # The model's own code cannot be batched. The fits still use the span.
+            return False
+        return not torch.autograd.grad(rows[0, 0, 0].sin().sum(), complete)[0][1:].any()
 
     def gradient(self, guess: Guess) -> Params:
         """The mean over the client's steps. Differentiable by the guess if autograd is on."""

@@ -1,31 +1,32 @@
-"""One try at a whole graph: fit, round, mend and verify. The best try is kept."""
+"""One try at a whole graph: fit, round and verify. The best try is kept."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import pad
 
+from harness.core.randomness import torch_stream
 from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
 from ..client.evidence import Evidence
 from ..client.verification import Verifier
 from ..client.victim import class_count, has_dropout
-from ..dense.model import Guess, one_hot
+from ..dense.model import DenseModel, Guess, one_hot
 from ..effort import Effort
 from ..nodes.features import scalings
-from .mismatch import Mismatch
+from .mismatch import SOLVED, Mismatch
+from .neighbourhoods import Settled, settle
 from .relaxed import Freedom, fit, random_guess
-from .search import search
 from .sizes import resized
 
 STEPS = 100
 SHORT_STEPS = 40
 NEAR = 0.05
-"""Below this mismatch, single moves may finish a fit."""
-_TRIALS = 150
+_DOUBTED = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Candidate:
         scaling: The convention for their size.
         mismatch: The objective for the scaled features.
         soft: The relaxed fit, and `value` its mismatch.
-        hard: That fit, rounded and mended.
+        hard: That fit, rounded.
         distance: Of its replayed update from the observed one.
     """
 
@@ -66,15 +67,11 @@ class Attempts:
     """
 
     def __init__(
-        self,
-        observation: Observation,
-        evidence: Evidence,
-        effort: Effort,
-        generator: torch.Generator,
+        self, observation: Observation, evidence: Evidence, effort: Effort, seed: int
     ) -> None:
         self.kept: Candidate | None = None
         self.observation, self.evidence = observation, evidence
-        self.effort, self.generator = effort, generator
+        self.effort, self.generator = effort, torch_stream(seed, "graph")
         self._classes, self._verifier = class_count(observation), Verifier(observation)
         self.dropout = has_dropout(observation)
         self.exact = evidence.verifiable and not self.dropout
@@ -101,8 +98,13 @@ class Attempts:
     def fresh(self, rows: Tensor) -> Guess:
         return random_guess(rows, self._classes, self.generator)
 
-    def mismatch(self, features: Tensor, blunt: float = 1.0) -> Mismatch:
-        return Mismatch(self.observation, self.evidence, features, blunt)
+    def mismatch(self, features: Tensor) -> Mismatch:
+        return Mismatch(self.observation, self.evidence, features)
+
+    def settle(self, features: Tensor, start: Settled | None = None) -> Settled:
+        self.effort.spend(0.02)
+        model = DenseModel(self.observation, replace(self.evidence, steps=None), features)
+        return settle(model, self.effort, start)
 
     def run(
         self,
@@ -111,7 +113,7 @@ class Attempts:
         start: Guess | None = None,
         steps: int = STEPS,
         margin: float = 1.0,
-        fixed: Tensor | None = None,
+        fixed: Settled | None = None,
     ) -> None:
         """The result is kept if it beats the best by `margin`. `fixed` is as in `fit`."""
         best, tolerance = self.kept, self._verifier.tolerance
@@ -121,24 +123,12 @@ class Attempts:
         mismatch = self.best.mismatch if same else self.mismatch(scaled(rows, scaling))
         start = start or self.fresh(rows)
         soft, value = fit(mismatch, start, steps, self.effort, self._freedom(scaling, start), fixed)
-        cost = mismatch.model.cost(soft) / 3
-
-        def sized(hard: Guess) -> Guess:
-            if scaling != "fitted" or self.dropout or self.effort.spent():
-                return hard
-            return resized(mismatch, hard, lambda trials: self.effort.spend(trials * cost))
-
-        hard = sized(self._rounded(soft))
+        hard, cost = self._rounded(soft), mismatch.model.cost(soft)
+        if scaling == "fitted" and not self.dropout:
+            hard = resized(mismatch, hard, lambda: self.effort.spend(len(rows) * cost / 4))
+        elif self.exact and SOLVED < value < NEAR and not self.effort.spend(12 * cost):
+            hard = self._rounded(_mended(mismatch, soft, hard))
         distance = self._distance(mismatch, hard)
-        promising = best is None or value < 2 * margin * best.value
-        promising &= value < NEAR or not self.exact
-        searchable = not (self.dropout or scaling == "mixed" or self.effort.spent())
-        if distance > tolerance and promising and searchable:
-            hard, least = search(mismatch, hard, _TRIALS, lambda: self.effort.spend(cost))
-            hard = sized(hard)
-            distance = self._distance(mismatch, hard)
-            if least < value:
-                soft, value = hard, least
         if best is None or value < margin * best.value or distance <= tolerance:
             self.kept = Candidate(rows, scaling, mismatch, soft, value, hard, distance)
 
@@ -151,10 +141,11 @@ class Attempts:
         mismatch = best.mismatch if mixing is None else self.mismatch(best.features)
         soft, value = fit(mismatch, start, 2 * STEPS, self.effort, directed=True)
         hard = self._rounded(soft)
-        if (distance := self._distance(mismatch, hard)) <= self._verifier.tolerance:
-            self.kept = Candidate(best.rows, best.scaling, mismatch, soft, value, hard, distance)
+        self._keep_if_verified(hard, mismatch=mismatch, soft=soft, value=value)
+        if self.verified:
             # Far from the labels, only one direction of an undirected edge leaves a trace.
-            self._rewire_if_verified(hard.adjacency.maximum(hard.adjacency.T))
+            both = hard.adjacency.maximum(hard.adjacency.T)
+            self._keep_if_verified(replace(hard, adjacency=both))
 
     def prune(self) -> None:
         """Take out of a verified graph what leaves no trace, since it would be a mere guess.
@@ -168,26 +159,20 @@ class Attempts:
         for a, b in doubtful.nonzero().tolist():
             adjacency = self.best.hard.adjacency.clone()
             adjacency[a, b] = adjacency[b, a] = 0
-            self._rewire_if_verified(adjacency)
+            self._keep_if_verified(replace(self.best.hard, adjacency=adjacency))
         granted = self.observation.labels
         for node in reversed(unlabelled.nonzero()[:, 0].tolist()):
-            if granted is None or len(self.best.rows) > len(granted):
-                self._drop_if_verified(node)
+            best = self.best
+            if granted is None or len(best.rows) > len(granted):
+                rest = torch.arange(len(best.rows), device=best.rows.device) != node
+                mismatch, soft = self.mismatch(best.features[rest]), best.soft.among(rest)
+                hard, rows = best.hard.among(rest), best.rows[rest]
+                self._keep_if_verified(hard, rows=rows, mismatch=mismatch, soft=soft)
 
-    def _rewire_if_verified(self, adjacency: Tensor) -> None:
-        best = self.best
-        hard = replace(best.hard, adjacency=adjacency)
-        if (distance := self._distance(best.mismatch, hard)) <= self._verifier.tolerance:
-            self.kept = replace(best, hard=hard, distance=distance)
-
-    def _drop_if_verified(self, node: int) -> None:
-        best = self.best
-        rest = torch.arange(len(best.rows), device=best.rows.device) != node
-        soft, hard = best.soft.among(rest), best.hard.among(rest)
-        mismatch = self.mismatch(best.features[rest])
-        if (distance := self._distance(mismatch, hard)) <= self._verifier.tolerance:
-            rows = best.rows[rest]
-            self.kept = Candidate(rows, best.scaling, mismatch, soft, best.value, hard, distance)
+    def _keep_if_verified(self, hard: Guess, **changes: Any) -> None:
+        trial = replace(self.best, hard=hard, **changes)
+        if (distance := self._distance(trial.mismatch, hard)) <= self._verifier.tolerance:
+            self.kept = replace(trial, distance=distance)
 
     def _freedom(self, scaling: str, start: Guess) -> Freedom | None:
         count = len(start.targets)
@@ -210,12 +195,32 @@ class Attempts:
         granted = pad(granted, (0, max(0, len(soft.targets) - len(granted))), value=IGNORED)
         options = one_hot(granted.to(soft.targets.device), self._classes).to(soft.targets)
         _, chosen = linear_sum_assignment(torch.cdist(soft.targets, options).square().cpu())
-        return (
-            hard if (granted[chosen] == IGNORED).all() else replace(hard, targets=options[chosen])
-        )
+        return replace(hard, targets=options[chosen]) if options[chosen].any() else hard
 
     def _distance(self, mismatch: Mismatch, hard: Guess) -> float:
         return self._verifier(_mixed(mismatch.features, hard), hard.edge_index(), hard.labels())
+
+
+@torch.no_grad()
+def _mended(mismatch: Mismatch, soft: Guess, hard: Guess) -> Guess:
+    """The best of some other roundings. A fit hardly tells nodes with the same neighbours apart."""
+    # Attention is normalised, so a hub's edges can all be faint.
+    faint = replace(hard, adjacency=(soft.adjacency > 0.2).to(hard.adjacency))
+    hard = min(hard, faint, key=mismatch.__call__)
+    unsure = (soft.targets - hard.targets).norm(dim=1).argsort()[-_DOUBTED:]
+    doubted = torch.cat([unsure, mismatch.by_node(hard).argsort()[-_DOUBTED:]]).unique()
+
+    def relabelled(values: Tensor, nodes: Tensor = doubted) -> Guess:
+        rows = values.view(len(nodes), -1).to(soft.targets)
+        return replace(hard, targets=hard.targets.index_copy(0, nodes, rows))
+
+    # Given the edges, the gradient is linear in the labels. Where they tie, one must give way.
+    solved = relabelled(mismatch.newton(relabelled, hard.targets[doubted].flatten()))
+    hard = min(hard, solved.rounded(), key=mismatch.__call__)
+    for node in unsure[:, None]:
+        second = one_hot((soft.targets - hard.targets)[node].argmax(1), soft.targets.shape[1])
+        hard = min(hard, relabelled(second, node), key=mismatch.__call__)
+    return hard
 
 
 def scaled(rows: Tensor, scaling: str) -> Tensor:

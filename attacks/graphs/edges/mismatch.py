@@ -1,6 +1,8 @@
 """How far a guess's gradient is from the observed one, weighted to make the fit easy."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from harness.observation import Observation
 
+from ...distortion import rms
 from ..client.evidence import Evidence
 from ..dense.model import DenseModel, Guess
 
@@ -23,13 +26,10 @@ class Mismatch:
 
     The first layer's residual is multiplied by the features' pseudo-inverse, which gives one
     column a node. Matrices are whitened, since a few directions that tell little but the class
-    counts would drown the weak ones that tell neighbours apart. A `blunt` above 1 whitens less,
-    which leaves fewer local minima.
+    counts would drown the weak ones that tell neighbours apart.
     """
 
-    def __init__(
-        self, observation: Observation, evidence: Evidence, features: Tensor, blunt: float = 1.0
-    ) -> None:
+    def __init__(self, observation: Observation, evidence: Evidence, features: Tensor) -> None:
         self.features = features
         self.model = model = DenseModel(observation, evidence, features)
         self._scaled = evidence.scaled or observation.loss_fn is not cross_entropy
@@ -39,7 +39,7 @@ class Mismatch:
         self._factors: dict[str, float] = {}
         self._targets: dict[str, Tensor] = {}
         whole = math.hypot(*(float(g.norm()) for g in evidence.gradient.values()))
-        floor = blunt * _floor(model, evidence)
+        floor = _floor(model, evidence)
         for name, gradient in evidence.gradient.items():
             noise = math.hypot(evidence.noise[name], evidence.omitted[name])
             if name in model.entries:
@@ -73,11 +73,10 @@ class Mismatch:
     @torch.no_grad()
     def by_node(self, guess: Guess) -> Tensor:
         """Each node's part in the first layer's residual, which shows where the errors are."""
-        parts = self.residual(guess).split([t.numel() for t in self._targets.values()])
         errors = guess.adjacency.new_zeros(len(guess.adjacency))
-        for (name, target), part in zip(self._targets.items(), parts, strict=True):
-            if name in self.model.entries and target.shape[1:] == errors.shape:
-                errors += part.view_as(target).square().sum(0)
+        for name, part in self._parts(guess).items():
+            if name in self.model.entries and part.shape[1:] == errors.shape:
+                errors += part.square().sum(0)
         return errors
 
     def residual(self, guess: Guess) -> Tensor:
@@ -87,6 +86,29 @@ class Mismatch:
         if self._scaled:
             made = made * (self._target.norm() / made.norm().clamp(min=1e-20))
         return made - self._target
+
+    @torch.enable_grad()
+    def linearised(self, guess: Callable[[Tensor], Guess], at: Tensor) -> tuple[Tensor, Tensor]:
+        """`J^T J` and `J^T r` of `guess(at)`, with each matrix's residual taken as unit noise."""
+        at = at.detach().requires_grad_()
+        parts = [part.flatten() for part in self._parts(guess(at)).values() if part.ndim == 2]
+        rest = torch.cat([part / (rms(part.detach()) + 1e-30) for part in parts])
+        probe = torch.zeros_like(rest, requires_grad=True)
+        (slope,) = torch.autograd.grad(rest, at, probe, create_graph=True)
+        along = partial(torch.autograd.grad, slope, probe, retain_graph=True)
+        (jacobian,) = torch.vmap(along, chunk_size=32)(torch.eye(len(at)).to(at))
+        jacobian = jacobian.double()
+        return jacobian @ jacobian.T, jacobian @ rest.detach().double()
+
+    def newton(self, guess: Callable[[Tensor], Guess], at: Tensor) -> Tensor:
+        """`at` after a Gauss-Newton step, of at most 1 an entry."""
+        gram, slope = self.linearised(guess, at)
+        gram.diagonal().add_(1e-10 * gram.trace())
+        return at - torch.linalg.solve_ex(gram, slope)[0].clamp(-1, 1).to(at)
+
+    def _parts(self, guess: Guess) -> dict[str, Tensor]:
+        parts = self.residual(guess).split([t.numel() for t in self._targets.values()])
+        return {n: p.view_as(t) for (n, t), p in zip(self._targets.items(), parts, strict=True)}
 
     def _weighted(self, name: str, gradient: Tensor) -> Tensor:
         if name in self._masks:

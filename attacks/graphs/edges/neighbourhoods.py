@@ -2,116 +2,109 @@
 
 A node's hidden row depends on its own neighbours alone, so each set of them can be tested by
 itself. Settling the nodes with few neighbours leaves few unknown ones to the rest, hubs included.
+Under attention dropout each head kept a part of the set, and the test finds out which.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from itertools import combinations
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize, pad
 
-from harness.observation import Observation
+from meta import Params
 
-from ..client.evidence import Evidence
-from ..dense.model import DenseModel, Guess
+from ..dense.model import DenseModel
 from ..effort import Effort
 
-_UNKNOWN_NEIGHBOURS = (2, 3)
-_MOST_TESTS = 3000
-_CLEAR = 1.8
-"""The best set must leave this many times less outside the span than the second best."""
-_STRICTNESS = 0.18
-"""Or the greatest margin so far to this power, since a precise span makes true sets stand out."""
+_MOST_SETS = 3000
+_MOST_CHOICES = 5e6
+"""For one node: its sets, times the masks of the heads that must be guessed before any check."""
 
 
 @dataclass(frozen=True, eq=False)
 class Settled:
-    """The neighbours of `nodes`, a mask, are those in `adjacency`. Other pairs are open."""
+    """The neighbours of `nodes` are those in `adjacency`, and their rows of `masks` are known."""
 
     adjacency: Tensor
     nodes: Tensor
+    masks: Params = field(default_factory=dict)
+    uncounted: bool = False
 
     @property
     def pairs(self) -> Tensor:
         return self.nodes[:, None] | self.nodes
 
-    def within(self, guess: Guess) -> Guess:
-        return replace(guess, adjacency=self.adjacency.where(self.pairs, guess.adjacency))
+    def with_copy_of(self, node: int) -> "Settled":
+        """The copy may take over edges, so the node and its neighbours are open again."""
+        nodes = pad(self.nodes & (self.adjacency[node] == 0), (0, 1))
+        nodes[node] = False
+        masks = {name: pad(mask, (0, 1, 0, 1), value=1) for name, mask in self.masks.items()}
+        return Settled(pad(self.adjacency, (0, 1, 0, 1)) * (nodes[:, None] | nodes), nodes, masks)
 
 
 @torch.no_grad()
-def settle(
-    observation: Observation, evidence: Evidence, features: Tensor, effort: Effort
-) -> Settled:
-    """The neighbourhoods that the span singles out. None may be, and some may be wrong."""
-    adjacency = features.new_zeros(len(features), len(features))
-    nodes = torch.zeros_like(adjacency[0], dtype=torch.bool)
-    outside = _span_test(DenseModel(observation, replace(evidence, steps=None), features), features)
-    bar = _CLEAR
-    while outside is not None and (~nodes).sum() > 1:
-        for size in _UNKNOWN_NEIGHBOURS:
-            if math.comb(int((~nodes).sum()), size) > _MOST_TESTS:
-                return Settled(adjacency, nodes)
-            sets = _subsets(~nodes, size).to(adjacency)
-            misses = torch.cat([outside(adjacency + part[:, None]) for part in sets.split(64)])
-            if effort.spend(5e-3 + 1e-7 * len(sets) * adjacency.numel()):
-                return Settled(adjacency, nodes)
-            least, places = misses.where(sets == 0, torch.inf).topk(2, dim=0, largest=False)
-            claims, margins = sets[places[0]], least[1] / least[0].clamp(min=1e-7) * ~nodes
-            bar = max(bar, float(margins.max()) ** _STRICTNESS)
-            if (sure := _trusted(claims, margins, bar)).any():
-                break
-        else:
+def settle(model: DenseModel, effort: Effort, start: Settled | None = None) -> Settled:
+    """The neighbourhoods that the span singles out, besides those of `start`. There may be none."""
+    features, span = model.features, model.span
+    count, kinds = len(features), features.unique(dim=0, return_inverse=True)[1]
+    most = _MOST_CHOICES / (10 if start else 1)
+    start = start or Settled(features.new_zeros(count, count), kinds < 0)
+    if span is None or not model.has_local_rows():
+        return start
+    name, (heads, rate) = next(iter(model.dropouts.items()), ("", (1, 0.0)))
+    adjacency, nodes = start.adjacency.clone(), start.nodes.clone()
+    masks = start.masks.get(name, features.new_ones(heads, count, count)).clone()
+    rows = normalize(model.hidden_rows(adjacency, {name: masks}))
+    ways = 2 ** span.unchecked(heads) if name else 1
+    untried, waiting = torch.zeros_like(kinds), nodes.clone()
+    while not effort.spent():
+        free, known = (~nodes).nonzero()[:, 0].tolist(), adjacency.sum(1).long()
+        degrees = untried.maximum(known)
+        more = (degrees - known).tolist()
+        cheap = {
+            node: int(degrees[node]) if name else more[node]
+            for node in (~waiting).nonzero()[:, 0].tolist()
+            if 0 < (size := math.comb(len(free) - 1, more[node])) <= _MOST_SETS
+            and size * ways ** int(degrees[node] + 1) <= most
+        }
+        if not cheap:
             break
-        claims = claims * sure[:, None]
-        adjacency, nodes = adjacency + claims.maximum(claims.T), nodes | sure
-    return Settled(adjacency, nodes)
+        level = min(cheap.values())
+        tested = [node for node in cheap if cheap[node] == level]
+        picks = [list(combinations(sorted({*free} - {node}), more[node])) for node in tested]
+        sets = adjacency.repeat(max(map(len, picks)), 1, 1)
+        for node, own in zip(tested, picks, strict=True):
+            sets[: len(own), node].scatter_(1, torch.tensor(own).to(kinds), 1)
+        # Bit b of a pattern says whether a node's b-th source, itself among them, was kept.
+        patterns = torch.arange(2 ** (level + 1) if name else 1).to(kinds)[:, None, None]
+        places = ((sets + torch.eye(count).to(sets)).cumsum(2).long() - 1).clamp(0, 30)
+        kept = (patterns >> places[:, None] & 1).to(sets) / (1 - rate)
+        options = model.all_hidden_rows(sets, name, kept)
+        work = sum(map(len, picks)) * ways ** (level + 1)
+        effort.spend(3e-3 + 1e-3 * heads**0.5 * len(tested) + 6e-8 * kept.numel() + 6e-9 * work)
+        claims = {}
+        for node, own in zip(tested, picks, strict=True):
+            made, chosen = span.nearest(options[: len(own), :, node].unflatten(2, (heads, -1)))
+            made = normalize(made, dim=2)
+            misses = span.misses(made).where(~_same(made, rows[nodes]).any(2), torch.inf)
+            best, beam = divmod(int(misses.argmin()), misses.shape[1])
+            waiting[node], rows[node] = misses[best, beam].isfinite(), made[best, beam]
+            untried[node] = degrees[node] + ~waiting[node]
+            if (misses < 2 * misses[best, beam]).any(1).sum() == 1:
+                claims[node] = sets[best, node], kept[best, chosen[best, beam], node]
+        for node, (near, factors) in claims.items():
+            # A node can pass with a neighbour's row, and then later edges tell whose it is.
+            rivals = _same(rows[node, None], rows)[0] & waiting
+            rivals &= nodes | (kinds != kinds[node]) | (adjacency != adjacency[node]).any(1)
+            if not rivals.any() and near[nodes].equal(adjacency[node, nodes]):
+                nodes[node], masks[:, node] = True, factors
+                adjacency[node] = adjacency[:, node] = near
+        if len(free) > (~nodes).sum():
+            waiting = nodes.clone()
+    return Settled(adjacency, nodes, {name: masks} if name else {}, span.rank > count)
 
 
-def _span_test(model: DenseModel, like: Tensor) -> Callable[[Tensor], Tensor] | None:
-    """From a batch of adjacencies to each hidden row's share outside the span, if that tells."""
-    span, others = model.span, 1 - torch.eye(len(like)).to(like)
-    if span is None or _looks_further(model, others):
-        return None
-
-    def outside(adjacencies: Tensor) -> Tensor:
-        rows = torch.vmap(model.hidden_rows)(adjacencies * others)
-        return (span.outside(rows) / rows.square().sum(-1)).sqrt().nan_to_num(1.0)
-
-    try:
-        outside(others[None])
-    except RuntimeError:  # The model's own code cannot be batched. The fits still use the span.
-        return None
-    return outside
-
-
-@torch.enable_grad()
-def _looks_further(model: DenseModel, adjacency: Tensor) -> bool:
-    """Whether a node's row depends on others' edges, as under `GCNConv` or batch normalisation."""
-    adjacency = adjacency.clone().requires_grad_()
-    (grad,) = torch.autograd.grad(model.hidden_rows(adjacency)[0].sin().sum(), adjacency)
-    return bool(grad[1:].any())
-
-
-def _subsets(nodes: Tensor, most: int) -> Tensor:
-    """A row of 0s and 1s for each way to pick up to `most` of `nodes`."""
-    choices, none = nodes.nonzero()[:, 0].tolist(), len(nodes)
-    picks = [
-        pick + (none,) * (most - size)
-        for size in range(most + 1)
-        for pick in combinations(choices, size)
-    ]
-    return torch.zeros(len(picks), none + 1).scatter_(1, torch.tensor(picks), 1)[:, :none]
-
-
-def _trusted(claims: Tensor, margins: Tensor, bar: float) -> Tensor:
-    """The nodes whose best sets, `claims`, are clear and agree with each other."""
-    clear = margins > max(bar, float(margins.max()) ** 0.5)
-    # A node can pass with a neighbour's hidden row, and then it omits some node that claims it.
-    omits = (claims < claims.T) & clear[:, None] & (margins > bar)
-    for sure in (clear & ~omits.any(1) & ~omits.any(0), clear & ~omits.any(1)):
-        if sure.any():
-            return sure
-    return clear & (torch.arange(len(clear), device=clear.device) == margins.argmax())
+def _same(rows: Tensor, others: Tensor) -> Tensor:
+    return torch.cdist(rows, others, p=math.inf) < 1e-5

@@ -10,6 +10,7 @@ from ..dense.hidden import HiddenSpan
 from ..dense.model import Guess
 from ..effort import Effort
 from .mismatch import SOLVED, Mismatch
+from .neighbourhoods import Settled
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +35,7 @@ _MASK_RATE = 0.3
 _SOFTNESS = 0.5
 _MASK_PRIOR = 0.012
 _EDGE_PRIOR = 0.1
-_AMOUNT_PRIOR = 0.05
+_AMOUNT_PRIOR = 0.02
 _LONELINESS_PRIOR = 3.0
 _SPAN_WEIGHT = 0.3
 
@@ -62,7 +63,7 @@ def fit(
     steps: int,
     effort: Effort,
     freedom: Freedom | None = None,
-    fixed: Tensor | None = None,
+    fixed: Settled | None = None,
     directed: bool = False,
 ) -> tuple[Guess, float]:
     """Projected Adam on the logarithm of the mismatch. Returns the last guess and its mismatch.
@@ -73,7 +74,7 @@ def fit(
         steps: The most to take.
         effort: Pays for them, and learns of an interruption.
         freedom: What of the features is fitted too.
-        fixed: The pairs of nodes that keep what `start` says of them.
+        fixed: The edges and masks that are known.
         directed: Fit the two directions of an edge apart.
     """
     cost = mismatch.model.cost(start)
@@ -82,7 +83,7 @@ def fit(
     edges, targets = (t.contiguous().clone() for t in (start.adjacency, start.targets))
     # Attention dropout is unknown, so its factors are fitted too, with a pull towards their mean.
     masks = {
-        name: start.masks[name].clone() if start.masks else edges.new_ones(heads, count, count)
+        name: start.masks.get(name, edges.new_ones(heads, count, count)).clone()
         for name, (heads, _) in dropouts.items()
     }
     variables = [edges, targets, *masks.values()]
@@ -99,6 +100,13 @@ def fit(
         mixing = freedom.mixing(freedom.values) if freedom else None
         adjacency = edges - edges.diagonal().diag() if directed else symmetric(edges)
         return Guess(adjacency, targets, masks, mixing)
+
+    @torch.no_grad()
+    def restore() -> None:
+        if fixed:
+            edges.copy_(fixed.adjacency.where(fixed.pairs, edges))
+            for name, mask in fixed.masks.items():
+                masks[name].copy_(mask.where(fixed.nodes[:, None], masks[name]))
 
     def descend(step: int) -> None:
         guess = current()
@@ -126,14 +134,14 @@ def fit(
         optimizer.step()
         with torch.no_grad():
             edges.clamp_(0, 1)
-            if fixed is not None:
-                edges.copy_(start.adjacency.where(fixed, edges))
             targets.copy_(within_simplex(targets))
             if freedom and freedom.amounts:
                 freedom.values.clamp_(0, 1)
             for name, (_, rate) in dropouts.items():
                 masks[name].clamp_(0, 1 / (1 - rate))
+        restore()
 
+    restore()
     try:
         for step in range(steps):
             if step % 10 == 0 and not masks and not freedom:
@@ -160,8 +168,7 @@ def _strays(span: HiddenSpan, rows: Tensor) -> Tensor:
 
 
 def symmetric(matrix: Tensor) -> Tensor:
-    upper = (matrix + matrix.T).triu(1) / 2
-    return upper + upper.T
+    return (matrix + matrix.T) / 2 - matrix.diagonal().diag()
 
 
 def within_simplex(rows: Tensor) -> Tensor:

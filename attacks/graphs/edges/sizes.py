@@ -11,7 +11,6 @@ from ..dense.model import Guess
 from .mismatch import Mismatch
 
 _ROUNDS = 8
-_NUDGE = 0.01
 
 
 @torch.no_grad()
@@ -25,26 +24,17 @@ def rough_factor(mismatch: Mismatch, evidence: Evidence, guess: Guess) -> float:
 
 
 @torch.no_grad()
-def resized(mismatch: Mismatch, hard: Guess, trials_done: Callable[[int], bool]) -> Guess:
+def resized(mismatch: Mismatch, hard: Guess, round_done: Callable[[], bool]) -> Guess:
     """`hard` with the sizes that suit it best, by Gauss-Newton: Adam is too rough to verify."""
-    assert hard.mixing is not None
 
-    def residual(logs: Tensor) -> Tensor:
-        return mismatch.residual(replace(hard, mixing=logs.exp().diag()))
+    def sized(logs: Tensor) -> Guess:
+        return replace(hard, mixing=logs.exp().diag())
 
-    logs = hard.mixing.diagonal().log()
-    rest, identity = residual(logs), torch.eye(len(logs)).to(logs)
     for _ in range(_ROUNDS):
-        changes = [residual(logs + nudge) - residual(logs - nudge) for nudge in _NUDGE * identity]
-        jacobian = torch.stack(changes).double() / (2 * _NUDGE)
-        gram = jacobian @ jacobian.T
-        gram += 1e-10 * gram.trace() * identity
-        step, _ = torch.linalg.solve_ex(gram, jacobian @ rest.double())
-        moved = logs - step.clamp(-1, 1).to(logs)
-        trial = residual(moved)
-        gain = float(rest.norm() / trial.norm())
-        if gain > 1:
-            logs, rest = moved, trial
-        if trials_done(2 * len(logs) + 1) or not gain > 1.2:
+        assert hard.mixing is not None
+        moved = sized(mismatch.newton(sized, hard.mixing.diagonal().log()))
+        gain = float(mismatch(hard) / mismatch(moved))
+        hard = moved if gain > 1 else hard
+        if round_done() or not gain > 1.4:
             break
-    return replace(hard, mixing=logs.exp().diag())
+    return hard

@@ -88,7 +88,7 @@ def _prefer_binary(rows: np.ndarray, stop: Stop) -> None:
     """Among rows of 0s and 1s, another is a mix of similar nodes. Undo such mixes in place."""
     binary = np.isin(rows, (0, 1)).all(1)
     for index in np.flatnonzero(~binary) if binary.mean() >= 0.6 else ():
-        if stop(3e-6 * len(rows) * rows.size):
+        if stop(1e-6 * len(rows) * rows.size):
             return
         # Equal columns get equal entries, so one of each kind is enough.
         _, first, kind = np.unique(rows.round(2), axis=1, return_index=True, return_inverse=True)

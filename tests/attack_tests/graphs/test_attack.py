@@ -194,6 +194,15 @@ def test_dropout_leaves_the_features_and_is_never_verified():
     assert scores["edge_f1"] > 0.9
 
 
+@pytest.mark.parametrize("nested_words", [False, True])
+def test_dropout_still_gives_the_whole_graph(nested_words):
+    features, labels, edge_index = private_graph(10)
+    if nested_words:
+        features[4] = features[1] * (features[1].cumsum(0) <= 3)
+    found = invert(observe(GAT(WORDS, CLASSES), features, labels, edge_index))
+    assert score_graph(found, features, labels, edge_index)["exact_graph"] == 1
+
+
 def test_continuous_features_are_fitted_in_their_span():
     _, *rest = private_graph()
     features = torch.randn(7, WORDS)

@@ -9,9 +9,8 @@ from attacks.graphs.client.evidence import read_evidence
 from attacks.graphs.dense.kinks import SoftKinks
 from attacks.graphs.dense.layers import UnsupportedModelError, Wiring, swap_layers
 from attacks.graphs.dense.model import DenseModel, Guess, one_hot
-from attacks.graphs.edges.attempts import Attempts
+from attacks.graphs.edges.attempts import Attempts, _mended
 from attacks.graphs.edges.mismatch import SOLVED, Mismatch
-from attacks.graphs.edges.search import search
 from attacks.graphs.effort import Effort
 from harness.modalities.graphs.gat import GAT
 from harness.tasks.task import IGNORED
@@ -79,14 +78,15 @@ def test_the_dense_model_follows_steps_with_momentum_decay_and_a_proximal_pull()
     assert mismatch(true_guess(labels, edge_index)) < 1e-4
 
 
-def test_the_search_mends_a_wrong_edge_and_a_wrong_label():
+def test_faint_edges_and_wrong_labels_are_mended():
     features, labels, edge_index = private_graph()
     seen = observe(GAT(WORDS, CLASSES, dropout=0), features, labels, edge_index)
-    truth, wrong = true_guess(labels, edge_index), true_guess(labels, edge_index)
-    wrong.adjacency[2, 4] = wrong.adjacency[4, 2] = 1 - wrong.adjacency[2, 4]
-    wrong.targets[3] = wrong.targets[3].roll(1)
-    mended, value = search(Mismatch(seen, read_evidence(seen), features), wrong, 150, bool)
-    assert value < SOLVED
+    truth, soft = true_guess(labels, edge_index), true_guess(labels, edge_index)
+    soft.adjacency[0] = soft.adjacency[:, 0] = 0.4 * truth.adjacency[0]
+    soft.targets[2:4] = 0.9 * soft.targets[2:4].roll(1, 1)
+    mismatch = Mismatch(seen, read_evidence(seen), features)
+    mended = _mended(mismatch, soft, soft.rounded())
+    assert mismatch(mended) < SOLVED
     assert mended.adjacency.equal(truth.adjacency)
     assert mended.targets.equal(truth.targets)
 
@@ -98,7 +98,7 @@ def test_an_edge_and_a_node_that_leave_no_trace_are_pruned():
     edges = torch.tensor([[0, 0, 1, 2, 3], [1, 2, 3, 4, 4]])
     edge_index = torch.cat([edges, edges.flip(0)], 1)
     seen = observe(GAT(WORDS, CLASSES, dropout=0), features, labels, edge_index)
-    tries = Attempts(seen, read_evidence(seen), Effort(Budget(None), 1), torch.Generator())
+    tries = Attempts(seen, read_evidence(seen), Effort(Budget(None), 1), seed=0)
     tries.run(features, "counts", true_guess(labels, edge_index))
     tries.prune()
     assert tries.verified

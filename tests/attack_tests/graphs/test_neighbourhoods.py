@@ -5,6 +5,7 @@ from torch_geometric import nn as pyg
 
 from attacks.attack import Budget
 from attacks.graphs.client.evidence import read_evidence
+from attacks.graphs.dense.model import DenseModel
 from attacks.graphs.edges.neighbourhoods import settle
 from attacks.graphs.effort import Effort
 from harness.channel.channel import Channel
@@ -13,7 +14,7 @@ from harness.modalities.graphs.gat import GAT
 
 def settled(model, graph, **options):
     seen = observe(model, *graph, **options)
-    return settle(seen, read_evidence(seen), graph[0], Effort(Budget(None), 10))
+    return settle(DenseModel(seen, read_evidence(seen), graph[0]), Effort(Budget(None), 10))
 
 
 def test_the_hidden_rows_give_the_edges_of_a_hub_without_any_label():
@@ -23,6 +24,18 @@ def test_the_hidden_rows_give_the_edges_of_a_hub_without_any_label():
     adjacency[0, 1:] = adjacency[1:, 0] = 1
     found = settled(GAT(WORDS, CLASSES, dropout=0), (features, labels, adjacency.nonzero().T))
     assert found.adjacency.equal(adjacency)
+
+
+def test_under_dropout_the_hidden_rows_give_the_edges_and_the_masks():
+    features, _, edge_index = graph = private_graph(12)
+    model, used = GAT(WORDS, CLASSES), []
+    model.conv1.register_edge_update_forward_hook(lambda _, given, weights: used.append(weights))
+    found = settled(model, graph)
+    sources, targets = torch.cat([edge_index, torch.arange(len(features)).expand(2, -1)], 1)
+    assert sorted(found.adjacency.nonzero().tolist()) == sorted(edge_index.T.tolist())
+    known = found.nodes[targets]
+    assert found.nodes.sum() >= 10
+    assert (found.masks["conv1"][:, targets, sources] > 0).T[known].equal(used[0][known] > 0)
 
 
 @pytest.mark.parametrize(
