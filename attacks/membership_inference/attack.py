@@ -13,7 +13,7 @@ from harness.observation import Observation
 from ..modality import NotApplicableError
 from ..replay import check_replayable
 from ..stand_in import undone_over_steps
-from . import images, nodes, whole_graphs  # noqa: F401
+from . import images, nodes, text, whole_graphs  # noqa: F401
 from .defended import batch_stage
 from .kind import Answer, kind_of
 
@@ -28,7 +28,8 @@ def membership(observation: Observation, candidates: Any, public: Any) -> Tensor
     Args:
         observation: One client's message, or a sum of several.
         candidates: `(inputs, targets)`. Images are pixels in [0, 1], rows are as the model takes
-            them, nodes are rows of features, and whole graphs are a list of PyG's `Data`.
+            them, texts are tokens padded with -1, nodes are rows of features, and whole graphs are
+            a list of PyG's `Data`.
         public: Other examples of the same kind, in the same form. A few thousand work best.
 
     Example:

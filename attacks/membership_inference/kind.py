@@ -70,7 +70,7 @@ class Kind:
 
     def answer(self, candidates: Shown, public: Shown, with_links: bool) -> Answer:
         whitened = WhitenedUpdate(self.observation, self.model(), public)
-        return Answer(whitened.scores(candidates), frozenset(whitened.used))
+        return Answer(whitened.scores(candidates), frozenset(whitened.layers.used))
 
     def _shown(self, rows: Tensor, targets: Any, feed: Any, what: str) -> Shown:
         targets = as_tensor(targets, f"The targets of {what}")

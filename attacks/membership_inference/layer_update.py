@@ -5,7 +5,8 @@ With the update U, an example with the errors d and the inputs a scores
     d^T C^-1 U A^-1 a / sqrt(d^T C^-1 d * a^T A^-1 a).
 
 A holds the second moments of the layer's inputs on public examples, and C = U A^-1 U^T those of the
-errors that the update itself contains. So the update's scale cancels.
+errors that the update itself contains. So the update's scale cancels. Where the errors on public
+examples are many enough, their moments serve as C, and the scale is divided out.
 """
 
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,9 @@ class LayerUpdate:
         size: How many numbers it has, unless they are all zero.
     """
 
-    def __init__(self, update: Tensor, inputs: Moments, start: Tensor | None) -> None:
+    def __init__(
+        self, update: Tensor, inputs: Moments, start: Tensor | None, errors: Moments | None = None
+    ) -> None:
         is_sent = update != 0
         self.size = update.numel() if is_sent.any() else 0
         solved = inputs.solve(update)
@@ -42,15 +45,18 @@ class LayerUpdate:
         )
         damping = max(_DAMPING * squareness**2, _LEAST_DAMPING)
         self._update, self._inputs = update, inputs
-        self._errors = Moments(_root_of_product(solved.double(), update.double()), damping)
+        self._errors = errors or Moments(
+            _root_of_product(solved.double(), update.double()), damping
+        )
         whitened = self._errors.solve(solved.mT).mT
-        spread = (whitened * update).mean().clamp(min=1e-300).sqrt()
+        spread = (whitened * update).mean().double().clamp(min=1e-300).sqrt()
         self._whitened = (whitened / spread).float()
 
     def scores(self, factors: Factors) -> Tensor:
         errors, inputs = factors.errors, factors.inputs
         along = (inputs.flatten(1, 2) @ self._whitened.mT).view(errors.shape) * errors
-        of_errors = self._errors.solve(errors) @ errors.double().mT
+        solved = self._errors.solve(errors)
+        of_errors = solved @ errors.to(solved).mT
         energy = (self._inputs.solve(inputs) @ inputs.mT * of_errors).sum((0, 2, 3))
         return (along.sum((0, 2, 3)) / energy.sqrt()).where(energy > 0, 0)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from meta.params import Batch, LossFunction
 
 _LAYERS = F.linear, F.conv1d, F.conv2d, F.conv3d
 _ARGUMENTS = "input", "weight", "bias", "stride", "padding", "dilation", "groups"
+_OF_ADDMM = "bias", "input", "weight"
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,12 +24,14 @@ class Factors:
     """An example's gradient by a weight is `errors^T inputs`, up to a positive factor.
 
     Both have the shape (groups, examples, rows, width), with one row for a dense layer on vectors.
-    Where the layer has a `bias`, which names it, the inputs end in a column for that.
+    Where the layer has a `bias`, which names it, the inputs end in a column for that. A weight that
+    `is_transposed` has a row for each input, as in GPT-2.
     """
 
     errors: Tensor
     inputs: Tensor
     bias: str | None
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,7 @@ class _Call:
     bias: str | None
     arguments: dict[str, Any]
     output: Tensor
+    is_transposed: bool
 
     def rows(self, errors: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """The errors and the inputs at every position."""
@@ -61,6 +65,8 @@ class Trace(TorchFunctionMode):
         self._names = {id(p): name for name, p in model.named_parameters() if p.requires_grad}
         self._calls: list[_Call] = []
         inputs, self._targets = batch
+        is_text = isinstance(inputs, Tensor) and not inputs.is_floating_point()
+        self._tokens = inputs.numel() if is_text else None
         try:
             with self, torch.enable_grad():
                 self._outputs = model(inputs)
@@ -75,19 +81,29 @@ class Trace(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         output = func(*args, **(kwargs or {}))
-        if func not in _LAYERS:
+        is_transposed = func is torch.addmm and len(args) == len(_OF_ADDMM)
+        if func not in _LAYERS and not is_transposed:
             return output
-        given = dict(zip(_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        names = _OF_ADDMM if is_transposed else _ARGUMENTS
+        given = dict(zip(names, args, strict=False)) | (kwargs or {})
         name = self._names.get(id(given["weight"]))
         if name is None or given["weight"].dim() < 2 or not output.requires_grad:
             return output
         given["input"] = given["input"].detach().to_dense()
-        self._calls.append(_Call(name, self._names.get(id(given.get("bias"))), given, output))
+        bias = self._names.get(id(given.get("bias")))
+        self._calls.append(_Call(name, bias, given, output, is_transposed))
         return output.clone()  # An in-place activation may follow.
 
     def keeps_examples_apart(self) -> bool:
-        """Whether every layer has the examples along its first dimension."""
-        return all(len(call.output) == len(self._targets) for call in self._calls)
+        """Whether every layer has the examples along its first dimension.
+
+        GPT-2's layers take the tokens of one text after another along it.
+        """
+        return all(
+            len(call.output) == len(self._targets)
+            or (call.is_transposed and len(call.output) == self._tokens)
+            for call in self._calls
+        )
 
     def numbers(self) -> int:
         """About how many are held at once by `factors`."""
@@ -97,8 +113,10 @@ class Trace(TorchFunctionMode):
         )
         return 4 * sum(call.output.numel() for call in self._calls) + max(unfolded, default=0)
 
-    def factors(self, loss_fn: LossFunction) -> Iterator[tuple[str, Factors]]:
-        """By the name of each weight, one at a time."""
+    def factors(
+        self, loss_fn: LossFunction, each_position: bool = False
+    ) -> Iterator[tuple[str, Factors]]:
+        """By the name of each weight, one at a time. `each_position` keeps the rows as they are."""
         if not self._calls:
             return
         outputs = [call.output for call in self._calls]
@@ -106,14 +124,16 @@ class Trace(TorchFunctionMode):
             errors = torch.autograd.grad(self._loss(loss_fn), outputs, materialize_grads=True)
         if not all(error.sum().isfinite() for error in errors):
             raise InputError("The model's gradient on these examples holds NaN or infinity.")
-        for name, bias in {call.weight: call.bias for call in self._calls}.items():
+        for name, last in {call.weight: call for call in self._calls}.items():
             own = [
                 call.rows(error, len(self._targets))
                 for call, error in zip(self._calls, errors, strict=True)
-                if (call.weight, call.bias) == (name, bias)
+                if (call.weight, call.bias) == (name, last.bias)
             ]
             rows = own[0] if len(own) == 1 else [torch.cat(t, 2) for t in zip(*own, strict=True)]
-            yield name, _with_fewest_rows(rows[0], rows[1], bias)
+            shaped = _with_bias if each_position else _with_fewest_rows
+            factors = shaped(_of_size_one(rows[0]), rows[1], last.bias)
+            yield name, replace(factors, is_transposed=last.is_transposed)
 
     def _loss(self, loss_fn: LossFunction) -> Tensor:
         """In float32, a softmax rounds the error of a confident example away."""
@@ -131,12 +151,15 @@ def _doubled(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
 
 
+def _with_bias(errors: Tensor, inputs: Tensor, bias: str | None) -> Factors:
+    return Factors(errors, F.pad(inputs, (0, 1), value=1) if bias else inputs, bias)
+
+
 def _with_fewest_rows(errors: Tensor, inputs: Tensor, bias: str | None) -> Factors:
     """With more positions than units, the gradient's own rows stand for the inputs."""
-    errors = _of_size_one(errors)
     groups, count, positions, units = errors.shape
     if positions <= units:
-        return Factors(errors, F.pad(inputs, (0, 1), value=1) if bias else inputs, bias)
+        return _with_bias(errors, inputs, bias)
     gradient = errors.mT @ inputs
     if bias:
         gradient = torch.cat([gradient, errors.sum(2)[..., None]], 3)

@@ -4,7 +4,7 @@ A few directions hold most of every gradient, so a raw cosine hardly tells one e
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +26,46 @@ _LARGEST_BATCH = 256
 _BATCHES_FOR_STATISTICS, _BATCH_FOR_STATISTICS = 16, 32
 
 
-class WhitenedUpdate:
-    """`model` is a copy of the client's without randomness, and is changed.
+class Layers:
+    """The whitened layers of one update.
 
     Attributes:
         used: The names of the update's tensors that the scores rest on.
     """
+
+    def __init__(self, observation: Observation, model: nn.Module) -> None:
+        self._update = unshifted_update(observation)
+        self._weights = dict(model.named_parameters()) if has_decay(observation) else None
+        self._layers: dict[str, LayerUpdate] = {}
+        self.used: set[str] = set()
+
+    def add(
+        self, name: str, example: Factors, inputs: Moments, errors: Moments | None = None
+    ) -> None:
+        names = [name] if example.bias is None else [name, example.bias]
+
+        def matrix(tensors: Mapping[str, Tensor]) -> Tensor:
+            turned = {name: tensors[name].T} if example.is_transposed else {}
+            return as_matrix({**tensors, **turned}, names, len(example.inputs))
+
+        start = None if self._weights is None else matrix(self._weights)
+        self._layers[name] = LayerUpdate(matrix(self._update), inputs, start, errors)
+        self.used.update(names)
+
+    def scores(self, count: int, each: Iterable[tuple[slice | Tensor, str, Factors]]) -> Tensor:
+        """From the factors of `count` candidates. For a non-member, about a standard normal."""
+        scores = torch.zeros(count, dtype=torch.float64)
+        # What a layer can tell grows with the root of its size.
+        sizes = {name: layer.size for name, layer in self._layers.items()}
+        for places, name, factors in each:
+            if sizes.get(name):
+                weight = math.sqrt(sizes[name] / sum(sizes.values()))
+                scores[places] += weight * self._layers[name].scores(factors).cpu()
+        return scores
+
+
+class WhitenedUpdate:
+    """`model` is a copy of the client's without randomness, and is changed."""
 
     def __init__(self, observation: Observation, model: nn.Module, public: Shown) -> None:
         generator = torch.Generator().manual_seed(0)
@@ -44,30 +78,17 @@ class WhitenedUpdate:
         examples = dict(probe.factors(self._loss_fn))
         rows = self._public_rows(examples, public, generator)
 
-        update, weights = unshifted_update(observation), dict(model.named_parameters())
-        self._layers: dict[str, LayerUpdate] = {}
-        self.used: set[str] = set()
+        self.layers = Layers(observation, model)
         for name, example in examples.items():
-            names = [name] if example.bias is None else [name, example.bias]
-            own, start = (as_matrix(t, names, len(example.inputs)) for t in (update, weights))
-            sample = torch.cat(rows.pop(name), 1)
-            # The fewer rows there are for each input, the less their moments can be trusted.
-            damping = _DAMPING * sample.shape[2] / sample.shape[1]
-            inputs = Moments(sample, min(max(damping, _LEAST_DAMPING), _MOST_DAMPING))
-            self._layers[name] = LayerUpdate(own, inputs, start if has_decay(observation) else None)
-            self.used.update(names)
+            self.layers.add(name, example, public_moments(torch.cat(rows.pop(name), 1)))
 
     def scores(self, candidates: Shown) -> Tensor:
-        """For a non-member, about a standard normal number."""
-        scores = torch.zeros(len(candidates), dtype=torch.float64)
-        # What a layer can tell grows with the root of its size.
-        sizes = {name: layer.size for name, layer in self._layers.items()}
-        for cut, trace in self._traces(candidates):
-            for name, factors in trace.factors(self._loss_fn):
-                if sizes.get(name):
-                    weight = math.sqrt(sizes[name] / sum(sizes.values()))
-                    scores[cut] += weight * self._layers[name].scores(factors).cpu()
-        return scores
+        each = (
+            (cut, name, factors)
+            for cut, trace in self._traces(candidates)
+            for name, factors in trace.factors(self._loss_fn)
+        )
+        return self.layers.scores(len(candidates), each)
 
     def _traces(self, examples: Shown) -> Iterator[tuple[slice, Trace]]:
         start = 0
@@ -102,6 +123,12 @@ class WhitenedUpdate:
             if not any(room.values()):
                 break
         return rows
+
+
+def public_moments(sample: Tensor) -> Moments:
+    """The fewer rows there are for each column, the less their moments can be trusted."""
+    damping = _DAMPING * sample.shape[2] / sample.shape[1]
+    return Moments(sample, min(max(damping, _LEAST_DAMPING), _MOST_DAMPING))
 
 
 def has_decay(observation: Observation) -> bool:

@@ -1,5 +1,6 @@
 """What a membership trial may draw from a dataset."""
 
+import math
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,6 +14,8 @@ from ..modalities.examples import Examples
 if TYPE_CHECKING:
     from .dataset import LoadedData
 
+_MOST_NUMBERS = 2**25
+
 
 class CandidatePool:
     """This one suits data whose examples are independent of each other."""
@@ -24,6 +27,10 @@ class CandidatePool:
     def labels(self) -> Tensor:
         """The target of each row, or `IGNORED` for one that cannot be a candidate."""
         return self._data.row_labels
+
+    def room(self) -> float:
+        """How many candidates a trial can hold, and again how many public examples."""
+        return _MOST_NUMBERS / math.prod(self._data.inputs.example_shape)
 
     def examples(self, rows: np.ndarray) -> Examples:
         return self._data.shard(torch.from_numpy(rows))

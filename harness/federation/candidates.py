@@ -1,6 +1,5 @@
 """The examples that a membership test asks about, and which of them are in the message."""
 
-import math
 import warnings
 from collections import Counter
 from collections.abc import Sequence
@@ -26,8 +25,6 @@ QUESTION, KEY = "question", "membership"
 
 FEWEST_MEMBERS, MOST_MEMBERS, MOST_NON_MEMBERS, MOST_PUBLIC = 8, 500, 1000, 3000
 _MOST_FOR_EACH_MEMBER = 64
-_MOST_NUMBERS = 2**25
-"""In the candidates, and again in the public examples. Large images get fewer of both."""
 _MOST_OTHER_CLIENTS = 2000
 _MOST_LEVELS, _MEMBERS_IN_A_BIN = 20, 4
 
@@ -68,7 +65,7 @@ def _trial(
     known, prints = set(seen), inside.fingerprints()
     order = rng.permutation(len(inside))
     chosen = order[_are_new([prints[at] for at in order], known)]
-    chosen = chosen[: _fitting(MOST_MEMBERS, federation, 3)]
+    chosen = chosen[: _fitting(MOST_MEMBERS, pool, 3)]
     if len(chosen) < FEWEST_MEMBERS:
         return {}
     if federation.config.augment:  # The members no longer look like the rows that they came from.
@@ -78,7 +75,7 @@ def _trial(
     task = federation.task
     traits = task.traits(inside.labels[chosen]), task.traits(pool.labels[spare])
     strata, spare_strata = _strata(*traits, task.has_classes)
-    ratio = min(_MOST_FOR_EACH_MEMBER, _fitting(MOST_NON_MEMBERS, federation, 1.5) // len(chosen))
+    ratio = min(_MOST_FOR_EACH_MEMBER, _fitting(MOST_NON_MEMBERS, pool, 1.5) // len(chosen))
     # More than are needed, since some will turn out to be members or duplicates.
     wanted = {stratum: 2 * (ratio + 1) * count + 8 for stratum, count in Counter(strata).items()}
     drawn = _first(spare_strata, wanted)
@@ -111,10 +108,9 @@ def _are_corrupted(federation: Federation, clients: Sequence[int]) -> bool:
     return type(behaviour).corrupt_examples is not Byzantine.corrupt_examples
 
 
-def _fitting(most: int, federation: Federation, share: float) -> int:
-    """`most`, or as many examples as fit in one `share`th of the numbers allowed."""
-    size = math.prod(federation.data.inputs.example_shape)
-    return min(most, max(FEWEST_MEMBERS, int(_MOST_NUMBERS / share / size)))
+def _fitting(most: int, pool: CandidatePool, share: float) -> int:
+    """`most`, or as many examples as fit in one `share`th of the pool's room."""
+    return min(most, max(FEWEST_MEMBERS, int(pool.room() / share)))
 
 
 def _public(federation: Federation, pool: CandidatePool) -> tuple[Params, frozenset[bytes]]:
@@ -124,7 +120,7 @@ def _public(federation: Federation, pool: CandidatePool) -> tuple[Params, frozen
         if (examples := pool.public()) is not None and len(examples) > 1:
             stream = torch_stream(federation.config.seed, "public examples")
             order = torch.randperm(len(examples), generator=stream)
-            examples = examples.subset(order[: _fitting(MOST_PUBLIC, federation, 1)])
+            examples = examples.subset(order[: _fitting(MOST_PUBLIC, pool, 1)])
             _PUBLIC[federation] = pool.stored(examples), frozenset(examples.fingerprints())
     return _PUBLIC[federation]
 

@@ -13,6 +13,7 @@ from meta import Params
 
 from ...data.dataset import LoadedData, digest_of
 from ...tasks.task import Task
+from .candidates import TextPool
 from .examples import TextExamples, text_knowledge
 from .inputs import TextInput
 
@@ -63,6 +64,9 @@ class TextData(LoadedData):
         if labels.dim() == 1 and not labels.is_floating_point():
             known["class_shares"] = labels.bincount(minlength=len(self.class_names)) / len(labels)
         return known
+
+    def candidate_pool(self) -> TextPool:
+        return TextPool(self)
 
     def column(self, name: str) -> np.ndarray:
         return self.own_values(name)
