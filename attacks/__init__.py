@@ -15,6 +15,8 @@ from .modality import MODALITIES, Leakage, Modality, NotApplicableError
 from .tables import modality as _tables  # noqa: F401
 from .tables.matching import TableMatching
 from .tables.scoring import score_table
+from .text import modality as _text  # noqa: F401
+from .text.scoring import score_text
 
 __all__ = [
     "ATTACKS",
@@ -38,4 +40,5 @@ __all__ = [
     "score_graph",
     "score_images",
     "score_table",
+    "score_text",
 ]

@@ -47,10 +47,13 @@ class Modality(Component):
 
     Attributes:
         scale_invariant: The name in `ATTACKS` of one that goes by the update's direction alone.
+        never_resists: A sentence on why a failure says nothing, where the attacks are too weak for
+            any verdict to be "resisted". It goes with every verdict that finds no leak.
     """
 
     leakage: ClassVar[Leakage]
     scale_invariant: ClassVar[str | None] = None
+    never_resists: ClassVar[str | None] = None
     no_reconstruction: ClassVar[str] = "no attack is registered for this kind of data."
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
@@ -71,6 +74,10 @@ class Modality(Component):
     def examples(self, description: Inputs, tensors: Params) -> Examples:
         """The inverse of `Examples.truth`, so that the truth and a guess can be replayed."""
         return domain_of(description).examples(tensors["inputs"], tensors["labels"])
+
+    def labels_are_content(self, truth: Params) -> bool:
+        """Whether an attacker who is granted the labels already has the examples."""
+        return False
 
     def is_broken(self, scores: Scores) -> bool:
         """Whether a message gave away clearly more than an attacker knows without it."""

@@ -16,6 +16,8 @@ class Content(Audit):
         scores, modality = case.scores, case.modality
         if scores is None:
             raise NotApplicableError(f"Reconstruction does not apply: {modality.no_reconstruction}")
+        if case.labels_granted and modality.labels_are_content(case.truth):
+            raise NotApplicableError("The labels were granted, and they are the content itself.")
         main = modality.leakage.main
         figures = scores[main], scores[f"baseline_{main}"]
         return Finding(*figures, modality.is_broken(scores), modality.blind_spot([scores]))

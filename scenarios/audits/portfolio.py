@@ -16,6 +16,8 @@ _AMOUNTS_OF_WORK = ("iterations", "work")
 
 def settings_for(role: str, first: AuditSettings, modality: Modality) -> AuditSettings | None:
     """Those of a further attack, with the first one's budget. None if the modality has none."""
+    if modality.never_resists:
+        return None
     if role == LABELS_GRANTED:
         return first
     if modality.scale_invariant is None:

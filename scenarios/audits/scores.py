@@ -16,7 +16,7 @@ from meta import Params
 
 from ..runs.captures import load_truth
 from ..runs.folder import RunFolder
-from ..runs.records import PICTURE, RESULT, Record
+from ..runs.records import PICTURE, RESULT, WORDING, Record
 from ..views.view import Comparison, view_named
 from .verdicts import NOT_MODELLED
 
@@ -51,8 +51,11 @@ def score(
             result["explanation"] = _explanation(observation, modality, truth, found)
     if found is not None:
         compared = Comparison(found, truth, result["scores"], names)
-        if picture := view_named(result["modality"]).picture(compared):
+        view = view_named(result["modality"])
+        if picture := view.picture(compared):
             write_atomically(folder / PICTURE, picture)
+        if wording := view.wording(compared):
+            write_json(folder / WORDING, wording)
     write_json(folder / RESULT, result)
     return result
 

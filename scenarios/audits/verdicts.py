@@ -122,6 +122,8 @@ def _caveats(audit: str, attempts: list[Attempt]) -> list[str]:
         caveats.append(f"The verdict of {audit!r} needs its plug-in. Pass that with --plugin.")
     if any(attempt.leaks for attempt in attempts):
         return caveats
+    if results and (limit := modality_named(results[0]["modality"]).never_resists):
+        caveats.insert(0, limit)
     advantages: dict[tuple[str, str], list[float]] = {}
     for result in results:
         explained = result.get("explanation", {})

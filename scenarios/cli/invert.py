@@ -100,12 +100,13 @@ def invert(
     attack.check()
     if source is None or is_config:
         run, model = _new_run(settings, attack, options.destination(out, "invert"), overwrite)
+        model = model if model.runs_user_code else None  # The run describes any other.
     else:
         run, model = _saved_run(source, settings, attack, out, overwrite), settings.get("model")
     results = scenarios.audit(
         run,
         **dict(attack),
-        model=model if "model" in settings else None,
+        model=model,
         overwrite=overwrite,
         progress=True,
     )

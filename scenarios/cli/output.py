@@ -11,6 +11,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from ..views.formats import visible
 from ..views.table import Table
 
 INTERRUPTED = 130
@@ -19,24 +20,30 @@ INTERRUPTED = 130
 
 def print_paragraph(text: str) -> None:
     console = Console()
-    console.print(Text(text), end="\n\n", soft_wrap=not console.is_terminal)
+    console.print(_plain(text), end="\n\n", soft_wrap=not console.is_terminal)
 
 
 def print_table(table: Table) -> None:
     if not table.rows:
         return
-    # As Text, so that brackets in a user's names are not read as markup.
-    columns = (Column(Text(cell), overflow="fold") for cell in table.header)
-    drawn = RichTable(*columns, title=Text(table.title), title_justify="left", box=box.SIMPLE_HEAD)
+    columns = (Column(_plain(cell), overflow="fold") for cell in table.header)
+    drawn = RichTable(
+        *columns, title=_plain(table.title), title_justify="left", box=box.SIMPLE_HEAD
+    )
     drawn.columns[0].no_wrap = True
     for row in table.rows:
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*map(_plain, row))
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # A file or a pipe has no edge to fold at.
     console.print(drawn)
     for note in table.notes:
-        console.print(Text(note))
+        console.print(_plain(note))
+
+
+def _plain(text: str) -> Text:
+    """Brackets in a user's names or text are no markup, and escapes do not reach the terminal."""
+    return Text("\n".join(map(visible, text.split("\n"))))
 
 
 def print_report_path(path: Path) -> None:

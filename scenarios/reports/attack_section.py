@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+from harness.core.storage import read_json
+
 from ..audits.portfolio import role_of
 from ..runs.captures import load_truth
 from ..runs.folder import RunFolder
-from ..runs.records import ATTACK_AGAIN, PICTURE, RESULT, read_record
+from ..runs.records import ATTACK_AGAIN, PICTURE, RESULT, WORDING, read_record
 from ..views.view import Comparison, view_named
 from .attack_table import attack_table, audit_table
 from .damage import drawing_on
@@ -38,11 +40,12 @@ def shown_attack(run: RunFolder, folder: Path) -> dict[str, Any]:
     result, found = read_record(folder)
     truth, about = load_truth(run, Path(result["observation"]).name) or (None, {})
     cards: Any = None
+    wording = read_json(folder / WORDING, [], ATTACK_AGAIN) if (folder / WORDING).exists() else None
     with drawing_on(folder / RESULT, ATTACK_AGAIN):
         view = view_named(result["modality"])
         if found is not None:
-            compared = Comparison(found, truth, result["scores"], about.get("class_names", ()))
-            cards = view.cards(compared)
+            names = about.get("class_names", ())
+            cards = view.cards(Comparison(found, truth, result["scores"], names, wording))
         # Alone first, so that a fault is laid to this file.
         attack_table([result]), audit_table([result]), view.explanation([result["scores"] or {}])
     if cards is None and (folder / PICTURE).exists():

@@ -2,6 +2,7 @@
 
 import re
 
+from ..views.formats import visible
 from ..views.table import Table
 
 _GREEK = (
@@ -50,5 +51,5 @@ def latex_table(table: Table, caption: str, alignment: str) -> str:
 
 
 def _latex(text: str) -> str:
-    spaced = re.sub(r"[\s\x00-\x1f\x7f]+", " ", text)
+    spaced = visible(re.sub(r"[\s\x00-\x1f\x7f]+", " ", text))
     return "".join(_LATEX.get(character, character) for character in spaced)

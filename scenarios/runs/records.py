@@ -20,6 +20,7 @@ Record = tuple[dict[str, Any], Reconstruction | None]
 """There is no reconstruction where none applies."""
 
 RESULT, TENSORS, PICTURE = "result.json", "reconstruction.safetensors", "comparison.png"
+WORDING = "comparison.json"
 
 ATTACK_AGAIN = "Delete it, and run that attack again."
 _NOT_TOLD = "The attacker is not told the labels."
@@ -59,7 +60,7 @@ def read_result(folder: Path) -> dict[str, Any]:
 
 def write_record(folder: Path, result: dict[str, Any], found: Reconstruction | None) -> None:
     # The result goes first and comes back last, so it never describes another's tensors.
-    for name in (RESULT, TENSORS, PICTURE):
+    for name in (RESULT, TENSORS, PICTURE, WORDING):
         (folder / name).unlink(missing_ok=True)
     if found is not None:
         header = {"inputs": found.description and INPUTS.describe(found.description)}

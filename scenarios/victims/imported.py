@@ -77,6 +77,7 @@ def observe_checkpoints(
     check_destination(Path(out), overwrite=overwrite)
     inputs = ImageInput(config.shape, config.examples, config.mean, config.std)
     check_examples(config.examples, inputs)
+    config = config.model_copy(update={"model": config.model.pinned()})
     model, blueprint = build_model(config.model, inputs, config.weights, classes=10)
     logits = logits_of(model, inputs, torch.zeros(1, *inputs.shape))
     labels = None if config.labels is None else torch.tensor(config.labels)

@@ -38,6 +38,7 @@ def observe_victims(
     """Write each victim's Observation and truth into a new run folder."""
     check_destination(Path(out), overwrite=overwrite)
     device = usable_device(config.device)
+    config = config.model_copy(update={"model": config.model.pinned()})
     scene = images_scene(config, config.images) if config.images else dataset_scene(config)
     model = scene.model.to(device)
     model = for_training(model) if config.mode == "train" else eval_but_for_defences(model)

@@ -58,7 +58,7 @@ def dataset_scene(config: VictimsConfig) -> Scene:
     # As in a federation, so that its checkpoint fits.
     task = config.task.fitted(data.test_examples().labels)
     model, blueprint = build_model(
-        config.model,
+        config.model.for_task(config.task),
         data.inputs,
         config.weights,
         classes=outputs,
@@ -98,7 +98,7 @@ def images_scene(config: VictimsConfig, path: Path) -> Scene:
     if scores_each_class and len(own.class_names) < 2:
         outputs = max(outputs, _USUAL_CLASSES)
     model, blueprint = build_model(
-        config.model,
+        config.model.for_task(config.task),
         inputs,
         config.weights,
         classes=outputs,

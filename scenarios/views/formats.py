@@ -1,9 +1,23 @@
-"""Numbers as tables show them, in the terminal and on a page."""
+"""Numbers and names as tables show them, in the terminal and on a page."""
 
 import math
+import unicodedata
 from typing import Any
 
 MISSING = "n/a"
+
+_UNSEEN = {"Cc", "Cf", "Cs", "Zl", "Zp"}
+_JOINERS = "\u200c\u200d"
+
+
+def visible(text: str) -> str:
+    """With control characters as escapes, since they can move a cursor or turn a line around."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(own)[1:-1] if unicodedata.category(own) in _UNSEEN and own not in _JOINERS else own
+        for own in text
+    )
 
 
 def number(value: float | None, digits: int = 2) -> str:

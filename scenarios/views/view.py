@@ -13,6 +13,7 @@ from harness.core.registry import Component, Registry
 from meta import Params
 
 from .formats import MISSING, number
+from .passages import Passages
 from .table import Table
 
 Cell = Callable[[Scores], str]
@@ -42,12 +43,17 @@ class Measure:
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
-    """An attack's result, with the truth and the scores where they are at hand."""
+    """An attack's result, with the truth and the scores where they are at hand.
+
+    Attributes:
+        wording: What the view's `wording` returned when the attack was scored.
+    """
 
     found: Reconstruction
     truth: Params | None = None
     scores: Scores | None = None
     class_names: Sequence[str] = ()
+    wording: Any = None
 
     def label_text(self, label: Tensor) -> str:
         """A class's name, or a target's numbers. Nothing for an unknown label or a long target."""
@@ -112,7 +118,14 @@ class View(Component):
         """A PNG, which is stored as `comparison.png`."""
         return None
 
-    def cards(self, compared: Comparison) -> Cards | Table | None:
+    def wording(self, compared: Comparison) -> dict[str, Any] | None:
+        """JSON values that `cards` needs and the run lacks, such as a tokenizer's spellings.
+
+        They are stored as `comparison.json`, so that a report can be drawn again without them.
+        """
+        return None
+
+    def cards(self, compared: Comparison) -> Cards | Table | Passages | None:
         """What a report shows of one attack. With None, it shows the picture."""
         return None
 
