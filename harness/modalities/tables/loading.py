@@ -119,7 +119,7 @@ def _joined(
     marks = {source.decimal for source in sources} - {None}
     decimal = marks.pop() if marks else None
     for frame in frames:
-        _refuse_summary_row(frame)
+        refuse_summary_row(frame)
     index = frames[0].index.append([f.index.map("{} of the test rows".format) for f in frames[1:]])
     cells = {}
     for name in train.frame.columns.difference(unused, sort=False):
@@ -132,7 +132,7 @@ def _joined(
     return cells
 
 
-def _refuse_summary_row(frame: pd.DataFrame) -> None:
+def refuse_summary_row(frame: pd.DataFrame) -> None:
     for name, value in frame.iloc[-1].items():
         if (
             isinstance(value, str)

@@ -162,7 +162,7 @@ class TextDataset(Dataset):
         return defaults | {"rounds": 3, "training": {"batch_size": 16, "optimizer": optimizer}}
 
     def for_model(self, model: Architecture) -> "TextDataset":
-        if self.tokenizer or (own := getattr(model, "tokenizer", lambda: None)()) is None:
+        if self.tokenizer or (own := model.tokenizer()) is None:
             return self
         return self.model_copy(update={"tokenizer": own[0], "revision": own[1]})
 

@@ -10,6 +10,9 @@ from ...core.errors import InputError
 from ...core.user_files import MAX_FILE_BYTES
 from ...data.table_files import Table, find_layout, table_bytes
 
+_WORDS = 3
+"""A first row with more in a cell is an example, however its other cells look."""
+
 
 def read_delimited(
     path: Path, names: Collection[str], header: bool | None, quoted: bool | None
@@ -27,6 +30,9 @@ def read_delimited(
     if quoted is False or not _has_quoted_cells(text.decode(), separator, quoted):
         text = _enclosed(text.decode(), separator).encode()
     layout = find_layout(text, is_header, header, separator, fewest_names=1)
+    first = layout.header or []
+    if header is None and not is_header(first) and any(len(c.split()) > _WORDS for c in first):
+        layout = find_layout(text, is_header, False, separator, fewest_names=1)
     table = Table(*layout, has_comments=False)
     if not len(table):
         raise InputError("It holds no texts.")
@@ -59,13 +65,16 @@ def _has_quoted_cells(text: str, separator: str, quoted: bool | None) -> bool:
     """
     remedy = "If quotes are part of the texts, and enclose no cells, set dataset.quoted = false."
     lines, first = text.split("\n"), 0
+    # Lines that differ in their commas show that a CSV's quotes enclose cells.
+    is_even = len({line.count(separator) for line in lines} - {0}) == 1
+    is_open = quoted is None and (is_even or separator == "\t")
     rows = csv.reader(io.StringIO(text), delimiter=separator, strict=True)
     usual_limit = csv.field_size_limit(MAX_FILE_BYTES)
     try:
         for cells in rows:
             own = [line for line in lines[first : rows.line_num] if line.strip()]
             are_rows = all(line.count(separator) == len(cells) - 1 for line in own)
-            if quoted is None and len(own) > 1 and len(cells) > 1 and are_rows:
+            if is_open and len(own) > 1 and len(cells) > 1 and are_rows:
                 raise InputError(
                     f"Lines {first + 1} to {rows.line_num} may be one row with a quoted text, or a "
                     f"row each. For one row, set dataset.quoted = true. {remedy}"

@@ -17,7 +17,13 @@ from ...data.targets import held_out_fifth
 from ...tasks.task import Task
 from ..tables.cells import Cells, find_column
 from ..tables.dataset import ASSUMED_TASK
-from ..tables.loading import check_classes, frame_digest, own_values, private_classes
+from ..tables.loading import (
+    check_classes,
+    frame_digest,
+    own_values,
+    private_classes,
+    refuse_summary_row,
+)
 from ..tables.sources import aligned
 from ..tables.targets import read_classes, read_numbers
 from .data import TextData
@@ -41,6 +47,8 @@ def load_texts(sources: Sequence[TextSource], settings: TextDataset, task: Task)
     frames = [train.frame[[column, *targets]], *(aligned(test, train, others) for test in tests)]
     if not all(map(len, frames)):
         raise InputError("The training rows, or the test rows, are empty.")
+    for frame in frames if targets else ():
+        refuse_summary_row(frame)
     index = frames[0].index.append([f.index.map("{} of the test rows".format) for f in frames[1:]])
     rows = pd.concat([frame[[column, *targets]] for frame in frames]).set_axis(index)
     texts = Cells(column, rows[column])

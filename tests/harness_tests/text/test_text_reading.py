@@ -95,6 +95,11 @@ def test_quotes_that_could_join_rows_are_asked_about(saved):
     assert len(rows_of(path, quoted=True)) == 2
 
 
+def test_a_quoted_csv_is_not_asked_about(saved):
+    path = saved("a.csv", 'who,text\na,"we see\nred, blue"\nb,"it, too"\n')
+    assert rows_of(path) == [["a", "we see\nred, blue"], ["b", "it, too"]]
+
+
 def test_one_column_keeps_hashes_and_spaces(saved):
     assert rows_of(saved("a.csv", 'text\n#red cat\n"a, b"\nx; y\n')) == [
         ["#red cat"],
@@ -104,9 +109,11 @@ def test_one_column_keeps_hashes_and_spaces(saved):
 
 
 def test_a_first_row_that_is_not_read_is_reported(load, saved):
-    path = saved("a.tsv", "".join(f"{text}\tkind{at}\n" for at, text in enumerate(TEXTS)))
+    rows = "".join(f"{text}\tkind{at}\n" for at, text in enumerate(TEXTS))
+    assert load(saved("a.tsv", "we see the red cat\tfirst\n" + rows)).facts["texts"] == 21
+    path = saved("a.tsv", "what is said\tintent\n" + rows)
     assert "taken for the columns' names" in load(path, text=0).caveats[0]
-    assert load(path, text=0, header=False).facts["texts"] == 20
+    assert load(path, text=0, header=False).facts["texts"] == 21
     titled = saved("b.csv", "Reviews\n" + FRAME.to_csv(index=False))
     assert "from row 2" in load(titled, target="label").caveats[0]
 
@@ -127,6 +134,7 @@ def test_a_first_row_that_is_not_read_is_reported(load, saved):
         ("a.csv", "we see,0\nit is, red,1\nwe,0\n", {"text": 0}, "Row 2 has 3 cells"),
         ("a.csv", "q,a\nwe see,it is\n", {}, "Set dataset.text"),
         ("a.csv", "text,label\n", {}, "no texts"),
+        ("a.csv", "text,y\nwe,1\nit,2\nTotal,3\n", {"target": "y"}, "looks like a summary"),
         ("a.csv", "", {}, "no texts"),
         ("a.tsv", "we see\t0\nit is\t1\n", {"target": "label"}, "No header names"),
         ("a.tsv", "we see\tpost\nit is\tcomment\nwe\tpost\n", {}, "Row 2 could be the header"),
