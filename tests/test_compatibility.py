@@ -1,4 +1,4 @@
-"""Files that format 1 wrote. They are never regenerated: every later version must open them."""
+"""Files of each format. They are never regenerated: every later version must open them."""
 
 import json
 import shutil
@@ -30,6 +30,14 @@ def test_a_payload_gives_the_tensors_that_it_gave(file):
     torch.testing.assert_close(
         found, {name: expected[f"{file.stem}/{name}"] for name in ("w", "n")}
     )
+
+
+def test_an_observation_that_names_its_base_replays_on_that_base():
+    folder = FIXTURES.with_name("format-2")
+    seen = Observation.load(folder / "observation.safetensors", base=folder / "base")
+    truth = load_file(folder / "truth.safetensors")
+    replayed = seen.replay(harness.TextExamples(truth["inputs"], truth["labels"]))
+    torch.testing.assert_close(replayed, seen.update, atol=1e-6, rtol=1e-3)
 
 
 def test_an_observation_can_be_attacked():

@@ -17,7 +17,7 @@ from ..channel.parts import check_shapes
 from ..core.errors import InputError
 from ..core.sharing import same_memory
 from ..core.storage import NAMES_ITS_BASE, load_tensors, save_tensors, under_prefix, with_prefix
-from ..modalities.inputs import INPUTS
+from ..modalities.inputs import INPUTS, Inputs
 from ..models.architecture import MODELS, Blueprint
 from ..models.defended import as_defended
 from ..tasks.task import TASKS, Task
@@ -88,6 +88,8 @@ def read_observation(
         loss_fn = loss_fn or _stored_loss(header)
         blueprint = _blueprint(header, base) if model is None or "base" in header else None
         inputs, channel = INPUTS.resolve(header["inputs"]), Channel(**header["channel"])
+        if base is not None and blueprint is not None:
+            inputs = _with_moved_tokenizer(inputs, header["base"], blueprint)
         weights = under_prefix("weights", tensors)
         if blueprint is not None:
             weights = blueprint.base_weights() | weights
@@ -151,6 +153,14 @@ def _blueprint(header: dict[str, Any], base: str | PathLike[str] | None) -> Blue
     elif base is not None:
         architecture = architecture.with_base(base)
     return blueprint.model_copy(update={"architecture": architecture})
+
+
+def _with_moved_tokenizer(inputs: Inputs, old: dict[str, Any], blueprint: Blueprint) -> Inputs:
+    """A tokenizer that came with the base has moved with it."""
+    new = blueprint.architecture.tokenizer()
+    if new is None or getattr(inputs, "tokenizer", None) != old["source"]:
+        return inputs
+    return inputs.model_copy(update={"tokenizer": new[0], "revision": new[1]})
 
 
 def _restored(

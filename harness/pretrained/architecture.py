@@ -89,11 +89,8 @@ class Pretrained(Architecture):
         return cls(source=value.removeprefix(_PREFIX)) if is_ours else None
 
     def pinned(self, stored: Mapping[str, Any] | None = None) -> Self:
-        pins = {"revision": self.revision, "sha256": self.sha256}
-        if stored and stored.get("source") == self.source:
-            is_commit = re.fullmatch("[0-9a-f]{40}", self.revision or "")
-            pins["revision"] = self.revision if is_commit else stored.get("revision")
-            pins["sha256"] = self.sha256 or stored.get("sha256")
+        earlier = stored if stored and stored.get("source") == self.source else {}
+        pins = {key: getattr(self, key) or earlier.get(key) for key in ("revision", "sha256")}
         import_extra("peft" if self.lora else "transformers", "text", "A pretrained model")
         found = self.model_copy(update=pins)._snapshot()
         return self.model_copy(update={"revision": found.revision, "sha256": found.sha256})

@@ -52,7 +52,10 @@ def locate(source: str, revision: str | None = None) -> Snapshot:
         path = _from_hub(source, revision)
         revision = path.name
     elif not path.exists():
-        raise InputError(f"The pretrained model {source} does not exist.")
+        raise InputError(
+            f"The pretrained model {source} does not exist. If an observation names it and it has "
+            "moved, pass its folder: base= in Python, or --model hf:FOLDER."
+        )
     files = _weight_files(path, source)
     configs = [path / _CONFIG] if (path / _CONFIG).is_file() else []
     hashes = "".join(f"{_file_hash(file)}\n" for file in (*configs, *files))
