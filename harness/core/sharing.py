@@ -22,7 +22,8 @@ def shared(tensor: Tensor) -> Tensor:
 def share_frozen(model: nn.Module) -> nn.Module:
     """From now on, `copy_model` shares the frozen weights of `model` with its copies."""
     for weight in model.parameters():
-        if not weight.requires_grad and type(weight) is nn.Parameter:
+        is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
+        if is_plain and not weight.requires_grad and (weight.is_cpu or weight.is_cuda):
             shared(weight)
     return model
 

@@ -55,8 +55,11 @@ class Architecture(Component):
         """The source and the revision of the tokenizer that comes with the model, if one does."""
         return None
 
-    def exported(self, model: nn.Module) -> dict[str, bytes]:
-        """Files for other libraries, by their paths in a run, from the trained `model`."""
+    def exported(self, model: nn.Module, is_defended: bool) -> dict[str, bytes]:
+        """Files for other libraries, by their paths in a run, from the trained `model`.
+
+        `is_defended` says that a defence has changed what `build` returned.
+        """
         return {}
 
     # The rest is for a model that starts from a base: weights that lie outside the run.

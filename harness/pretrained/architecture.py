@@ -122,15 +122,17 @@ class Pretrained(Architecture):
         alone._structure = structure
         return alone
 
-    def exported(self, model: nn.Module) -> dict[str, bytes]:
-        files = adapter_files(model, self.source, self.revision) if self.lora else {}
-        if self.lora and not files:
+    def exported(self, model: nn.Module, is_defended: bool) -> dict[str, bytes]:
+        if self.lora is None:
+            return {}
+        if is_defended:
             warnings.warn(
-                "No adapter is written, since a defence added layers that one cannot hold. "
-                "model.safetensors has every trained weight.",
+                "No adapter is written, since a defence changed the model in a way that one cannot "
+                "hold. model.safetensors has every trained weight.",
                 stacklevel=1,
             )
-        return files
+            return {}
+        return adapter_files(model, self.source, self.revision)
 
     def build(self, inputs: Inputs, classes: int) -> nn.Module:
         wanted = self._wanted(inputs, classes)

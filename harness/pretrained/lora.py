@@ -89,18 +89,12 @@ class LoRA(Component):
         return ending_in(self.targets)
 
 
-def adapter_files(model: nn.Module, source: str, revision: str | None) -> dict[str, bytes]:
-    """What `PeftModel.from_pretrained` reads. Nothing, if an adapter cannot hold all of `model`."""
-    peft = _peft()
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
-    if not isinstance(model, peft.PeftModel) or not all(
-        ".lora_" in name or ".modules_to_save." in name for name in trained
-    ):
-        return {}
+def adapter_files(model: Any, source: str, revision: str | None) -> dict[str, bytes]:
+    """What `PeftModel.from_pretrained` reads."""
     settings = model.peft_config["default"].to_dict()
     settings |= {"base_model_name_or_path": source, "revision": revision, "inference_mode": True}
     text = json.dumps(settings, indent=2, sort_keys=True, default=sorted) + "\n"
-    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    state = _peft().get_peft_model_state_dict(model, save_embedding_layers=False)
     return {
         f"{ADAPTER_FOLDER}/adapter_config.json": text.encode(),
         f"{ADAPTER_FOLDER}/adapter_model.safetensors": tensor_bytes(state, {"format": "pt"}),

@@ -206,7 +206,8 @@ class _Recorder:
 
     def record_model(self, model: nn.Module) -> None:
         blueprint, state = self._federation.blueprint, model.state_dict()
-        files, own = blueprint.architecture.exported(model), blueprint.without_base(state)
+        files = blueprint.architecture.exported(model, bool(blueprint.defences))
+        own = blueprint.without_base(state)
         # Last, since it marks the run as finished.
         if len(own) == len(state):
             files["model.safetensors"] = tensor_bytes(state)

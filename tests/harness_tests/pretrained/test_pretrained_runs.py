@@ -204,6 +204,13 @@ def test_what_averaging_does_to_the_product(tiny_model, settings, tmp_path, free
     assert (a in seen[0].update) != freeze_a
 
 
+def test_no_adapter_stands_for_a_model_that_a_defence_changed(tiny_model, settings, tmp_path):
+    with pytest.warns(UserWarning, match="No adapter is written"):
+        run = scenarios.federate(settings(tiny_model(), "label", defences=["precode"]), tmp_path)
+    assert not (run.path / "adapter").exists()
+    assert Observation.load(run.observations()[0]).model(TOKENS).shape == (2, 2)
+
+
 def test_an_encoder_cannot_predict_the_next_token(tiny_model, settings, tmp_path):
     with pytest.raises(InputError, match="it is an encoder"):
         scenarios.federate(settings(tiny_model("distilbert")), tmp_path / "run")
