@@ -21,6 +21,7 @@ from .sizes import rough_factor
 _PATIENCE = 2
 _MEDIUM_STEPS = 60
 _SUSPECTS = 3
+_MASKS_FOUND = 5e-4
 
 
 def from_sparse(tries: Attempts, rows: Tensor, complete: bool) -> None:
@@ -41,8 +42,9 @@ def from_sparse(tries: Attempts, rows: Tensor, complete: bool) -> None:
         add_nodes(tries, afresh=False)
     best = tries.best
     if tries.dropout and len(best.rows) == len(settled.nodes) < 2 * settled.nodes.sum():
-        start = likeliest(best.mismatch, best.soft, settled, tries.effort)
-        tries.run(best.rows, best.scaling, start, _MEDIUM_STEPS, math.inf, settled)
+        if best.value > _MASKS_FOUND:
+            start = likeliest(best.mismatch, best.soft, settled, tries.effort)
+            tries.run(best.rows, best.scaling, start, _MEDIUM_STEPS, math.inf, settled)
         return
     stale = turn = 0
     while not tries.finished() and (tries.exact or stale < _PATIENCE):
