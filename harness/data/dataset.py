@@ -79,6 +79,10 @@ class LoadedData(ABC):
         chosen = rows[victim_rows(len(rows), count, size, seed, f"training {self.inputs.noun}s")]
         return [self.shard(own) for own in chosen], self.public_knowledge()
 
+    def scored_per_client(self, clients: int) -> int:
+        """On at most how many of its own examples each of `clients` is scored in the last round."""
+        return 256
+
     def candidate_pool(self) -> CandidatePool:
         """Where a membership trial gets its candidates and public examples."""
         return CandidatePool(self)

@@ -28,8 +28,6 @@ from .guarantee import Guarantees
 from .participation import Participation
 from .trial import check_model, fewest_examples, roles_in, with_whole_batches
 
-_MOST_SCORED = 256
-
 
 class Federation:
     """Loads the data, shares it out, and refuses settings that cannot work with it.
@@ -132,7 +130,8 @@ class Federation:
         """A sample of those that a client holds out or, where it holds none out, of all its own."""
         order, count = self.holdout_order(client), self.training_count(client)
         order = order[count:] if count < len(order) else order
-        return self.data.part_of_shard(self.shards[client], order[:_MOST_SCORED])
+        most = self.data.scored_per_client(len(self.active))
+        return self.data.part_of_shard(self.shards[client], order[:most])
 
     def split(self, client: int) -> tuple[Examples, Examples]:
         """A client's training examples, and those that it holds out."""

@@ -68,6 +68,10 @@ class TextData(LoadedData):
     def candidate_pool(self) -> TextPool:
         return TextPool(self)
 
+    def scored_per_client(self, clients: int) -> int:
+        """Fewer than usual, or a language model would take longer to score than to train."""
+        return min(max(512 // clients, 8), super().scored_per_client(clients))
+
     def column(self, name: str) -> np.ndarray:
         return self.own_values(name)
 

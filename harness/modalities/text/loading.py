@@ -134,9 +134,11 @@ def _text_column(source: TextSource, settings: TextDataset, targets: list[str]) 
             raise InputError(f"The column {name!r} cannot be both the text and the target.")
         return name
     free = [name for name in source.frame if name not in targets]
-    usual = [name for name in free if column_key(name) == "text"]
-    usual = usual or [name for name in free if column_key(name) in USUAL_NAMES]
-    found = usual or [name for name in free if _has_words(source.frame[name])]
+    usual = {name for name in free if column_key(name) in USUAL_NAMES}
+    wordy = {name for name in free if _has_words(source.frame[name])}
+    # A column called "review" may hold ids, so a name and the cells must not disagree.
+    found = [name for name in free if column_key(name) == "text"]
+    found = found or list(usual & wordy or usual | wordy)
     if len(found) != 1:
         choices = suggest("", source.frame.columns)
         raise InputError(f"Set dataset.text to the column that holds the texts. {choices}")

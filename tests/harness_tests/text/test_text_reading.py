@@ -135,6 +135,7 @@ def test_a_first_row_that_is_not_read_is_reported(load, saved):
         ("a.csv", "q,a\nwe see,it is\n", {}, "Set dataset.text"),
         ("a.csv", "text,label\n", {}, "no texts"),
         ("a.csv", "text,y\nwe,1\nit,2\nTotal,3\n", {"target": "y"}, "looks like a summary"),
+        ("a.csv", "review,body\n1,we see\n2,it is\n", {}, "Set dataset.text"),
         ("a.csv", "", {}, "no texts"),
         ("a.tsv", "we see\t0\nit is\t1\n", {"target": "label"}, "No header names"),
         ("a.tsv", "we see\tpost\nit is\tcomment\nwe\tpost\n", {}, "Row 2 could be the header"),
