@@ -58,7 +58,7 @@ def _as_colour(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def compute_in_bfloat16(model: nn.Module) -> None:
     """Mixed precision: the weights stay float32, or small steps would be rounded away."""
-    model.forward = MethodType(_autocast_forward, model)  # type: ignore[method-assign]
+    model.forward = MethodType(_autocast_forward, model)
 
 
 def _autocast_forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
