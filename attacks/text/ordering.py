@@ -8,7 +8,6 @@ all the pairs, and makes a shortlist.
 
 import math
 from collections.abc import Sequence
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -44,6 +43,7 @@ class Ordering:
         (twice,) = structure.inputs_for([next(iter(spans)).entry], structure.probe[:1, [0, 0]])[0]
         self._hides_repeats = bool((twice[0] - twice[1]).norm() < 1e-4 * twice[0].norm())
         self._nodes: dict[Text, float] = {}
+        self._totals: dict[Text, float] = {(): 0.0}
         self.is_cut_short = False
 
     def texts(self, members: Members) -> list[Text]:
@@ -66,7 +66,8 @@ class Ordering:
         return self._leaves()
 
     def _shortlist(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        pairs, most = torch.arange(len(self._prefixes.tokens) * len(tokens)), 3 * self._count + 16
+        live = len(self._prefixes.tokens)
+        pairs, most = torch.arange(live * len(tokens)), max(self._count, 2 * live) + 24
         if (
             len(pairs) > most
             and (rough := self._prefixes.attended(tokens, self._sketch)) is not None
@@ -111,7 +112,9 @@ class Ordering:
             first = claimed.setdefault(text[-1], score)
             if score <= max(first + _NEAR, 0.8 * level, _SURE):
                 kept.append(pair)
-        self._nodes.update({texts[pair]: float(scores[pair]) for pair in kept + repeats})
+        for pair in kept + repeats:
+            self._nodes[texts[pair]] = float(scores[pair])
+            self._totals[texts[pair]] = self._totals[texts[pair][:-1]] + float(scores[pair])
         return kept + repeats
 
     def _is_repeat(self, text: Text) -> bool:
@@ -119,7 +122,7 @@ class Ordering:
         return self._hides_repeats and len(text) > 1 and len(set(text)) == 1
 
     def _level(self, text: Text) -> float:
-        return fmean(self._nodes[text[: end + 1]] for end in range(len(text))) if text else 0.0
+        return self._totals[text] / max(len(text), 1)
 
     def _leaves(self) -> list[Text]:
         """The texts that no other continues, after cutting the worst ends until few are left."""

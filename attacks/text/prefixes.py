@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 
 from .structure import Site, Structure
@@ -46,7 +46,7 @@ class Prefixes:
         return [taken[:, -1] for taken in self._structure.inputs_for(self._entries, texts)]
 
     def attended(self, tokens: Tensor, matrix: Tensor) -> Tensor | None:
-        """`|x @ matrix| / |x|` for the first site's input `x`, as [prefixes, tokens].
+        """`|x @ matrix|` for the first site's input `x`, as [prefixes, tokens].
 
         None unless that is far cheaper than `inputs`.
         """
@@ -78,13 +78,16 @@ class CachedPrefixes(Prefixes):
         _, calls = self._run(None, tokens, self._entries[:1])
         # The first attention's query, key and value depend on the token and its position alone.
         query, key, value = (part[:, :, 0].transpose(0, 1) for part in calls[0])
-        own, rows = (query * key).sum(-1, keepdim=True), []
-        step = max(1, _VALUES_AT_ONCE // (4 * value.numel()))
+        by_head = matrix.view(len(value), -1, matrix.shape[1])
+        own_logit, own_value = (query * key).sum(-1)[:, None], value @ by_head
+        step, rows = max(1, _VALUES_AT_ONCE // (8 * own_logit.numel() * self.length)), []
         for keys, values in zip(*(part.split(step) for part in self._past[0]), strict=True):
-            shares = torch.cat([query @ keys.mT, own.expand(len(keys), -1, -1, -1)], -1).softmax(-1)
-            mixed = (shares[..., :-1] @ values).addcmul_(shares[..., -1:], value)
-            taken = mixed.transpose(1, 2).flatten(2)
-            rows.append((taken @ matrix).norm(dim=-1) / taken.norm(dim=-1))
+            logits = torch.cat([keys @ query.mT, own_logit.expand(len(keys), -1, -1, -1)], 2)
+            shares = logits.softmax(2)  # [prefixes, heads, length + 1, tokens]
+            earlier = pad(values @ by_head, (0, 0, 0, 1)).flatten(1, 2)
+            mixed = shares.flatten(1, 2).mT @ earlier
+            mixed += torch.einsum("pht,htk->ptk", shares[:, :, -1], own_value)
+            rows.append(mixed.norm(dim=-1))
         return torch.cat(rows)
 
     def extend(self, parents: Tensor, tokens: Tensor) -> None:
@@ -174,6 +177,6 @@ def prefixes_for(structure: Structure, sites: Sequence[Site]) -> Prefixes:
         return Prefixes(structure, sites)
     prefixes = CachedPrefixes(structure, sites)
     with suppress(RuntimeError, IndexError):
-        along = trial.attended(text[-1:], real[0].T / real[0].norm())
-        prefixes.starts_at_attention = along is not None and float(along) > 1 - 1e-5
+        along = trial.attended(text[-1:], real[0].T / real[0].square().sum())
+        prefixes.starts_at_attention = along is not None and abs(float(along) - 1) < 1e-4
     return prefixes

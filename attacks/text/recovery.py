@@ -124,7 +124,9 @@ class _Recovery:
             self._gradients.used.add(str(head_name(structure)))
         some = {name: one.tokens for name, one in routes.items() if one and len(one.tokens)}
         if some:
-            found.members, found.routes = Members(torch.cat([*some.values()]).unique()), [*some]
+            tokens = torch.cat([*some.values()]).unique()
+            is_solved = any(one.is_exact for one in routes.values() if one)
+            found.members, found.routes = Members(tokens, is_exact=is_solved), [*some]
         else:
             found.skipped["tokens"] = _why_no_tokens(bool(spans), dictionary is not None)
 
@@ -143,10 +145,16 @@ class _Recovery:
         for depth, site in enumerate(later):
             if (spans and depth >= _SITES_FOR_ORDER) or self._stop(0.0):
                 break
+            if spans and site.probed.shape[-1] > 2 * later[0].probed.shape[-1]:
+                continue
             if own := spans_at(site, self._gradients):
                 spans[site] = own
-        if not spans:
-            found.skipped["order"] = "No layer after attention was read, so the order is unknown."
+        widest = max((len(span.values) for own in spans.values() for span in own), default=0)
+        if widest <= len(members.tokens):
+            found.skipped["order"] = (
+                "No layer after attention has an update of higher rank than there are tokens, so "
+                "their order cannot be read."
+            )
             return
         ordering = Ordering(structure, spans, self._count, self._stop)
         found.texts = ordering.texts(members)
@@ -157,28 +165,40 @@ class _Recovery:
 
     def find_targets(self) -> None:
         observation, structure, found = self._observation, self._structure, self._found
-        tokens, end = padded(found.texts, len(found.texts)), self._end_token()
+        texts, end = found.texts, self._end_token()
+        tokens = padded(texts, len(texts))
         if not structure.predicts_tokens:
-            if len(tokens) == self._count or observation.labels is None:
-                found.labels = labels_of(
-                    observation, structure, self._gradients, tokens, self._stop
-                )
+            if len(texts) == self._count or observation.labels is None:
+                labels = labels_of(observation, structure, self._gradients, tokens, self._stop)
+                self._try(texts, labels)
         elif structure.is_causal:
-            last = last_tokens(structure, self._gradients, tokens, end, self._stop)
-            if last is not None:
-                found.texts = [(*t, one) for t, one in zip(found.texts, last.tolist(), strict=True)]
-                tokens, self._is_ended = padded(found.texts, len(found.texts)), True
-                found.labels = next_tokens(tokens)
-        if found.labels is None:
-            found.skipped["check"] = "It found no targets, so it did not replay the texts."
+            if end is not None:
+                self._try_ending(texts, [end] * len(texts))
+            if not found.check.verified:
+                last = last_tokens(structure, self._gradients, tokens, end, self._stop)
+                if last is not None and set(last.tolist()) != {end}:
+                    self._try_ending(texts, last.tolist())
+
+    def _try_ending(self, texts: list[Text], last: list[int]) -> None:
+        ended = [(*text, token) for text, token in zip(texts, last, strict=True)]
+        self._try(ended, next_tokens(padded(ended, len(ended))))
+        self._is_ended = True
+
+    def _try(self, texts: list[Text], labels: Tensor | None) -> None:
+        """Keep these unless an earlier guess fits the update better."""
+        found, tokens = self._found, padded(texts, len(texts))
+        if labels is None:
+            found.skipped["labels"] = "It found no labels, so it did not replay the texts."
             return
-        made = check(observation, structure, self._gradients, tokens, found.labels, self._stop)
+        made = check(
+            self._observation, self._structure, self._gradients, tokens, labels, self._stop
+        )
         if made is None:
             found.skipped["check"] = "For lack of time, it did not replay the texts."
-        elif len(tokens) == self._count:
-            found.check = made
-        else:
-            found.check = Check(made.mismatch)
+        if made is None or made.mismatch <= found.check.mismatch:
+            found.texts, found.labels, found.check = texts, labels, made or Check()
+            if len(texts) < self._count:
+                found.check = Check(found.check.mismatch)
 
     def result(self, method: str) -> Reconstruction:
         structure, found = self._structure, self._found

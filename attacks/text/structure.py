@@ -225,6 +225,19 @@ def recording(modules: Sequence[nn.Module], copies: bool = False) -> Iterator[li
         yield calls
 
 
+@contextmanager
+def differentiable(weights: Sequence[Tensor]) -> Iterator[None]:
+    """Autograd records only what follows these weights."""
+    try:
+        for weight in weights:
+            weight.requires_grad_()
+        with torch.enable_grad():
+            yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(False)
+
+
 def _working_copy(model: nn.Module) -> nn.Module:
     model = copy_model(model).eval()
     # New parameters, since a frozen base may be shared with the model that was copied.

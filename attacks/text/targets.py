@@ -4,8 +4,6 @@ With the texts, the inputs of the deepest trained layer are known, and least squ
 gradient into each token's errors. Those are a linear function of the errors at the model's output.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,12 +21,13 @@ from ..layers.task_targets import targets_for
 from ..steps import step_count
 from .rows import head_name
 from .spans import Gradients
-from .structure import Layer, Structure, recording
+from .structure import Layer, Structure, differentiable, recording
 from .texts import batches
 
 _MOST_OUTPUTS = 1000
 _DRIFT = 0.02
 _STEPS = 40
+_TEXTS_AT_ONCE = 64
 _CLEARLY_BETTER = 0.2
 """The margin, in cosine, by which another last token must beat the end token."""
 
@@ -52,7 +51,10 @@ def labels_of(
     for index, batch in batches(tokens):
         if stop(0.0):
             return None
-        with _differentiable(layer), recording([layer.module]) as calls:
+        with (
+            differentiable([layer.module.get_parameter("weight")]),
+            recording([layer.module]) as calls,
+        ):
             logits = structure.model(batch)
             columns = [_back(column.sum(), calls[0].output) for column in logits.T]
         taken = calls[0].input.detach().reshape(len(batch), -1, calls[0].input.shape[-1])
@@ -98,7 +100,7 @@ def last_tokens(
             return None
         # Only that kernel can be differentiated twice.
         with (
-            _differentiable(layer),
+            differentiable([layer.module.get_parameter("weight")]),
             sdpa_kernel(SDPBackend.MATH),
             recording([layer.module]) as calls,
         ):
@@ -108,19 +110,24 @@ def last_tokens(
         taken = calls[0].input.detach().reshape(*batch.shape, -1)
         inputs += [own[text >= 0] for own, text in zip(taken, batch, strict=True)]
     errors = iter(_errors(gradients.of(layer), inputs))
-    found, weight = torch.empty(len(tokens), dtype=torch.int64), head.weight
-    lengths = weight.norm(dim=1).square()
+    pushes = []
     for index, ends, features, gave in passes:
-        wanted = torch.stack([next(errors)[-1] for _ in index]).float()
-        pushed = normalize(_pushes(features, gave, ends, normalize(wanted, eps=1e-30), stop))
-        expected = head(features.detach()).softmax(1) @ weight
-        apart = expected.square().sum(1, keepdim=True) - 2 * expected @ weight.T + lengths
-        fits = (pushed * expected).sum(1, keepdim=True) - pushed @ weight.T
-        fits /= apart.clamp(min=1e-12).sqrt()
-        if end is not None:
-            fits[:, end] += _CLEARLY_BETTER
-        found[index] = fits.argmax(1)
-    return found
+        wanted = normalize(torch.stack([next(errors)[-1] for _ in index]), eps=1e-100).float()
+        pushes.append(normalize(_pushes(features, gave, ends, wanted, stop)))
+    numbers, _, features, _ = zip(*passes, strict=True)
+    parts = (torch.cat(part).detach().split(_TEXTS_AT_ONCE) for part in (features, pushes))
+    found = torch.cat([_best_target(head, *pair, end) for pair in zip(*parts, strict=True)])
+    return found[torch.cat(numbers).argsort()]
+
+
+def _best_target(head: Any, features: Tensor, pushes: Tensor, end: int | None) -> Tensor:
+    weight = head.weight
+    expected = head(features).softmax(1) @ weight
+    cosines = (pushes * expected).sum(1, keepdim=True) - pushes @ weight.T
+    cosines /= torch.cdist(expected, weight).clamp(min=1e-6)
+    if end is not None:
+        cosines[:, end] += _CLEARLY_BETTER
+    return cosines.argmax(1)
 
 
 @torch.enable_grad()
@@ -148,16 +155,6 @@ def _pushes(features: Tensor, gave: Tensor, ends: Any, wanted: Tensor, stop: Sto
         before, slope = slope, _back(sent, push, rest)
         step = slope + squared(slope) / squared(before) * step
     return solution
-
-
-@contextmanager
-def _differentiable(layer: Layer) -> Iterator[None]:
-    weight = layer.module.get_parameter("weight").requires_grad_()
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        weight.requires_grad_(False)
 
 
 def _back(outputs: Tensor, inputs: Tensor, errors: Tensor | None = None) -> Tensor:

@@ -1,4 +1,8 @@
-"""Compare the gradient of finished texts with the update."""
+"""Replay finished texts, and compare their gradient with the update.
+
+The comparison covers the last block's trained layers and a classifier's head. Their gradients
+depend on every token and target, and they cost little more than a forward pass.
+"""
 
 import math
 from dataclasses import dataclass
@@ -15,17 +19,19 @@ from meta.params import LossFunction
 from ..distortion import distortion_of
 from ..graphs.effort import Stop
 from ..steps import is_linear, step_count
+from .rows import head_name
 from .spans import Gradients
-from .structure import Structure
+from .structure import Structure, differentiable
 from .texts import batches
 
 _TOLERANCE = 1e-3
-"""One wrong token among thousands leaves ten times as much."""
+_SITES = 5
+"""A block's four, and the head's."""
 
 
 @dataclass(frozen=True)
 class Check:
-    """`mismatch` is the sine of the angle between the guess's gradient and the observed one."""
+    """`mismatch` is the sine of the widest angle between a layer's gradient and its update."""
 
     mismatch: float = 1.0
     verified: bool = False
@@ -40,34 +46,46 @@ def check(
     stop: Stop,
 ) -> Check | None:
     """None if time ran out. Several steps are taken for one, so their match is rough."""
-    made = _gradient(observation, structure, tokens, labels, stop)
+    seen = _compared(structure, gradients)
+    made = _gradient(observation, structure, list(seen), tokens, labels, stop) if seen else []
     if made is None:
         return None
-    is_masked = distortion_of(observation).masked
-    product = own_size = seen_size = 0.0
-    for name, gradient in made.items():
-        seen, own = gradients[name].flatten(), gradient.double().flatten()
-        if is_masked:
-            own *= seen != 0
-        product += float(own @ seen)
-        own_size, seen_size = own_size + float(own @ own), seen_size + float(seen @ seen)
-    if not (product > 0 and math.isfinite(own_size)):
+    is_masked, cosines = distortion_of(observation).masked, []
+    for own, theirs in zip(made, seen.values(), strict=True):
+        sent = own.double() * (theirs != 0) if is_masked else own.double()
+        cosines.append(float((sent * theirs).sum() / (sent.norm() * theirs.norm())))
+    if not cosines or not all(cosine > 0 for cosine in cosines):
         return Check()
-    mismatch = math.sqrt(max(1 - product / own_size * product / seen_size, 0.0))
+    mismatch = math.sqrt(max(1 - min(cosines) ** 2, 0.0))
     is_replay = step_count(observation) == 1 and is_linear(observation)
-    return Check(mismatch, is_replay and mismatch < _TOLERANCE)
+    # A few entries that a mask left would fit many texts.
+    is_enough = sum(int(theirs.count_nonzero()) for theirs in seen.values()) > 4 * tokens.numel()
+    return Check(mismatch, is_replay and is_enough and mismatch < _TOLERANCE)
+
+
+def _compared(structure: Structure, gradients: Gradients) -> dict[str, Tensor]:
+    sites = [site for site in structure.sites if site.layers]
+    deep = [site for site in structure.sites[-_SITES:] if site.layers]
+    layers = (layer for site in sites[-max(len(deep), 2) :] for layer in site.layers)
+    seen = {one.name: gradients[one.name] for one in layers if one.name != head_name(structure)}
+    largest = max((float(gradient.norm()) for gradient in seen.values()), default=0.0)
+    return {name: own for name, own in seen.items() if own.norm() > 1e-5 * largest}
 
 
 def _gradient(
-    observation: Observation, structure: Structure, tokens: Tensor, labels: Tensor, stop: Stop
-) -> dict[str, Tensor] | None:
+    observation: Observation,
+    structure: Structure,
+    names: list[str],
+    tokens: Tensor,
+    labels: Tensor,
+    stop: Stop,
+) -> list[Tensor] | None:
     """Up to a factor. It takes a few texts at a time, since padding would treble the work."""
-    weights = {name: structure.model.get_parameter(name) for name in observation.update}
+    weights = [structure.model.get_parameter(name) for name in names]
+    totals = [torch.zeros_like(weight) for weight in weights]
     loss_fn: LossFunction = observation.loss_fn
     if structure.predicts_tokens and loss_fn is torch.nn.functional.cross_entropy:
         loss_fn = NextToken()
-    for weight in weights.values():
-        weight.requires_grad_()
     for index, batch in batches(tokens):
         if stop(0.0):
             return None
@@ -77,6 +95,9 @@ def _gradient(
             targets = targets[:, : batch.shape[1] - 1]
             batch = batch[:, :-1].where(targets != IGNORED, PADDING)
             terms = int((targets != IGNORED).sum())
-        with torch.enable_grad():
-            (terms * loss_fn(structure.model(batch), targets)).backward()
-    return {n: 0 * w.detach() if w.grad is None else w.grad.to_dense() for n, w in weights.items()}
+        with differentiable(weights):
+            loss = loss_fn(structure.model(batch), targets)
+            grads = torch.autograd.grad(loss, weights, materialize_grads=True)
+        for total, grad in zip(totals, grads, strict=True):
+            total.add_(grad, alpha=terms)
+    return totals
