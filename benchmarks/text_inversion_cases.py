@@ -14,7 +14,6 @@ import transformers
 from torch import nn
 
 from harness import Channel, LocalTraining, Observation, TextExamples, TextInput
-from harness.pretrained.calling import taking_tokens
 from harness.tasks.classification import Classification
 from harness.tasks.next_token import NextToken
 from harness.tasks.task import IGNORED, Task
@@ -169,7 +168,7 @@ def _model(
         task = "CAUSAL_LM" if next_token else "SEQ_CLS"
         config = peft.LoraConfig(task_type=task, r=rank, lora_alpha=16, fan_in_fan_out=True)
         model = peft.get_peft_model(model, config)
-    model = taking_tokens(model).eval()
+    model = TextInput().callable(model).eval()
     if later:
         public = examples_of(Condition(next_token, count=20, source=source), "train", 1000)
         _steps("adam", 2e-3, 2).run(model, public, loss_fn=_task(next_token))

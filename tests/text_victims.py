@@ -9,7 +9,6 @@ from language_models import tiny_transformer
 from attacks.attack import Budget
 from attacks.text.recovery import strongest
 from harness import Observation, TextExamples, TextInput
-from harness.pretrained.calling import taking_tokens
 from harness.tasks.next_token import NextToken
 
 VOCABULARY, END = 400, 0
@@ -22,7 +21,7 @@ def model_of(family="gpt2", classes=None, rank=None, later=False, embeddings=Fal
         for module in model.modules():
             if isinstance(module, torch.nn.Embedding):
                 module.requires_grad_(embeddings)
-        return taking_tokens(model)
+        return TextInput().callable(model)
     import peft
 
     task = "SEQ_CLS" if classes else "CAUSAL_LM"
@@ -34,7 +33,7 @@ def model_of(family="gpt2", classes=None, rank=None, later=False, embeddings=Fal
         for name, weight in model.named_parameters():
             if later and "lora_B" in name:
                 torch.nn.init.normal_(weight, std=0.02)
-    return taking_tokens(model)
+    return TextInput().callable(model)
 
 
 def texts_of(lengths, classes=None, seed=0, last=END):

@@ -8,6 +8,7 @@ all the pairs, and makes a shortlist.
 
 import math
 from collections.abc import Sequence
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -23,6 +24,9 @@ _DECOYS = 8
 _SURE = math.log(3e-3)
 """A pair that scores below this is no near miss."""
 _NEAR = math.log(1.3)
+_AS_WELL = 0.8
+_LEGIBLE = -1.5
+"""Texts that score worse are mostly wrong."""
 _MOST_REPEATS = 6
 _HOPELESS = math.log(0.9)
 _FLOPS = 4e10
@@ -65,6 +69,9 @@ class Ordering:
                 prefixes.extend(parents[kept], tokens[kept])
         return self._leaves()
 
+    def are_legible(self, texts: list[Text]) -> bool:
+        return bool(texts) and median(map(self._level, texts)) < _LEGIBLE
+
     def _shortlist(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         live = len(self._prefixes.tokens)
         pairs, most = torch.arange(live * len(tokens)), max(self._count, 2 * live) + 24
@@ -105,13 +112,12 @@ class Ordering:
                 repeats += [pair] if len(text) <= _MOST_REPEATS else []
                 continue
             # Texts differ in how well they fit: those of a client's later steps fit worse.
-            level = self._level(text[:-1])
-            if len(kept) == self._count or score >= level / 2:
-                continue
+            level, first = self._level(text[:-1]), claimed.get(text[-1], score)
             # A second prefix must fit a token as well as the first, or as it fitted its own.
-            first = claimed.setdefault(text[-1], score)
-            if score <= max(first + _NEAR, 0.8 * level, _SURE):
-                kept.append(pair)
+            if score >= level / 2 or score > max(first + _NEAR, _AS_WELL * level, _SURE):
+                continue
+            claimed[text[-1]] = first
+            kept += [pair] if len(kept) < self._count else []
         for pair in kept + repeats:
             self._nodes[texts[pair]] = float(scores[pair])
             self._totals[texts[pair]] = self._totals[texts[pair][:-1]] + float(scores[pair])

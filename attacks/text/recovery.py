@@ -79,6 +79,7 @@ class _Found:
     members: Members = field(default_factory=lambda: Members(torch.zeros(0, dtype=torch.int64)))
     routes: list[str] = field(default_factory=list)
     texts: list[Text] = field(default_factory=list)
+    is_legible: bool = False
     labels: Tensor | None = None
     check: Check = field(default_factory=Check)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -97,7 +98,7 @@ class _Recovery:
     @property
     def is_ordered(self) -> bool:
         found = self._found
-        return bool(found.texts) and len(self._loose()) <= (1 - _PLACED) * len(found.members.tokens)
+        return found.is_legible and len(self._loose()) <= (1 - _PLACED) * len(found.members.tokens)
 
     def find_tokens(self) -> None:
         observation, structure, found = self._observation, self._structure, self._found
@@ -137,6 +138,7 @@ class _Recovery:
             return
         if not structure.is_causal:
             found.texts = _by_position(members) if self._count == 1 else []
+            found.is_legible = bool(found.texts)
             if not found.texts:
                 found.skipped["order"] = "The model is an encoder, and its texts are not ordered."
             return
@@ -158,6 +160,7 @@ class _Recovery:
             return
         ordering = Ordering(structure, spans, self._count, self._stop)
         found.texts = ordering.texts(members)
+        found.is_legible = ordering.are_legible(found.texts)
         if ordering.is_cut_short:
             found.skipped["order"] = "For lack of time, it did not order all the tokens."
         elif not self.is_ordered:
