@@ -99,7 +99,9 @@ def _explanation(
     except Exception as error:  # The client's code may be a plug-in's, which can raise anything.
         return {"caveat": f"The true data could not be replayed to check the attacks: {error}"}
     try:
-        guess = modality.examples(observation.inputs, found.tensors())
+        # Tokens without an order are no examples, and may be far more than the client held.
+        is_ordered = found.details.get("ordered", True)
+        guess = modality.examples(observation.inputs, found.tensors()) if is_ordered else None
         advantage = explanation.truth_advantage(guess)
     except (RuntimeError, IndexError, ValueError):  # The guess has no labels that the loss takes.
         advantage = explanation.truth_advantage(None)

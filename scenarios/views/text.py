@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from difflib import SequenceMatcher
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from attacks.text.public_text import Sentence
 from attacks.text.scoring import sentences_of
@@ -95,6 +95,7 @@ class TextView(View):
         header = ["Private"] * bool(shown.held)
         header.append("Rebuilt" if shown.is_ordered else "Tokens found, in no order")
         notes = [_MARKS] * bool(shown.held) + [_UNORDERED] * (not shown.is_ordered)
+        notes = notes if shown.named else ["The attack found no tokens."]
         notes += [_NO_TOKENIZER] * bool((shown.pairs or shown.loose) and not wording)
         notes += [f"Further {noun} not shown: {n:,}." for noun, n in shown.hidden.items() if n > 0]
         return Passages("Rebuilt text", header, rows, notes)
@@ -132,7 +133,7 @@ def _key(sentence: Iterable[int]) -> str:
 def _in_place(own: Sentence, other: Sentence) -> set[int]:
     """The positions in `own` that line up with `other`, by one alignment for both sides."""
     is_first = own <= other
-    matcher: Any = SequenceMatcher(None, *sorted([own, other]), autojunk=False)
+    matcher = SequenceMatcher(None, min(own, other), max(own, other), autojunk=False)
     blocks = matcher.get_matching_blocks()
     return {(a if is_first else b) + step for a, b, size in blocks for step in range(size)}
 

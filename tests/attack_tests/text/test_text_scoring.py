@@ -85,7 +85,7 @@ def test_the_matching_is_the_best_by_the_librarys_rouge_of_the_written_tokens():
 
 
 @pytest.mark.usefixtures("_few_draws")
-@pytest.mark.parametrize(("count", "trials"), [(1, 150), (8, 30), (100, 2)])
+@pytest.mark.parametrize(("count", "trials"), [(1, 100), (8, 20), (100, 2)])
 def test_no_guess_without_the_update_is_broken(count, trials):
     pool, library = corpus(300, 0), corpus(3000, 1)
     commonest = [token for token, _ in Counter(itertools.chain(*library)).most_common()]

@@ -111,6 +111,7 @@ def test_victims_of_a_file_are_shown_and_shown_again_without_the_model(
 def test_a_federation_with_lora_and_adam_leaks_its_members(texts, tiny_model, command, tmp_path):
     run, model = tmp_path / "run", f"hf:{tiny_model('gpt2', dropout=0.1)}"
     given = "--dataset", texts, "--model", model, "--set", "model.lora=8", "--clients", 4
+    given += "--task", "next-token", "--set", "model.dtype=bfloat16"
     command("federate", *given, "--rounds", 2, "--capture", 2, "--out", run)
     printed = command("audit", run, "--seconds", 1)
     assert re.search("membership .* leaks", printed)
