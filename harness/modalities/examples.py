@@ -56,7 +56,7 @@ class Examples(ABC):
 
     def fingerprints(self) -> list[bytes]:
         """Equal for examples with equal inputs, whatever their targets."""
-        found = []
+        found: list[bytes] = []
         for cut in self.evaluation_batches():
             part = self.subset(cut)
             inputs = _inputs(part)

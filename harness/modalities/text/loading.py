@@ -1,7 +1,7 @@
 """Turn a user's texts into examples."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -88,7 +88,8 @@ def load_texts(sources: Sequence[TextSource], settings: TextDataset, task: Task)
     examples = TextExamples(found.tokens, every, inputs)
     private_rows = train.frame[~public[: len(train.frame)]]
     return TextData(
-        *(examples.subset(torch.from_numpy(part)) for part in (~public, public)),
+        examples.subset(torch.from_numpy(~public)),
+        examples.subset(torch.from_numpy(public)),
         class_names,
         partial(own_values, private_rows, None),
         facts,
@@ -153,7 +154,7 @@ def _has_words(values: pd.Series) -> bool:
 
 def _strings(cells: Cells) -> list[str]:
     values = cells.values.astype(object).where(cells.values.notna(), "").tolist()
-    faults = {
+    faults: dict[str, Callable[[Any], Any]] = {
         "this is no text. Give each row one string.": lambda v: not isinstance(v, str),
         "the text is empty. Fill it in, or remove the row.": lambda v: not v.strip(),
         "the text holds half of a Unicode character.": re.compile("[\ud800-\udfff]").search,
@@ -204,7 +205,7 @@ def _tokenized(
     lengths = (found.tokens != PADDING).sum(1).numpy()
     if (empty := lengths <= tokenizer.num_special_tokens_to_add()).any():
         raise cells.error(empty, "the tokenizer finds no token in this text. Remove the row.")
-    public = {"tokenizer": settings.tokenizer, "revision": settings.revision}
+    public: dict[str, Any] = {"tokenizer": settings.tokenizer, "revision": settings.revision}
     return TextInput(max_length=max_length, vocabulary=len(tokenizer), **public), found
 
 
