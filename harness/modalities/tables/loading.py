@@ -3,7 +3,7 @@
 import hashlib
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -70,7 +70,9 @@ def load_table(sources: Sequence[Source], settings: TableDataset, task: Task) ->
         TableExamples(torch.from_numpy(rows[part]), torch.from_numpy(labels[part]), inputs)
         for part in (~public, public)
     )
-    column = partial(own_values, train.frame[~public[: len(train.frame)]], train.decimal)
+    names = list(train.frame.columns)
+    listed = [names[find_column(names, wanted, "")] for wanted in settings.categorical]
+    column = partial(own_values, train.frame[~public[: len(train.frame)]], train.decimal, listed)
     held_out = public if is_whole else None
     return TableData(private_rows, public_rows, class_names, column, facts, held_out)
 
@@ -197,8 +199,14 @@ def private_classes(private: Sequence[str]) -> str:
     )
 
 
-def own_values(frame: pd.DataFrame, decimal: str | None, wanted: str) -> np.ndarray:
-    """Numbers if all are, so that they sort by size, and otherwise strings."""
+def own_values(
+    frame: pd.DataFrame, decimal: str | None, declared: Collection[str], wanted: str
+) -> np.ndarray:
+    """Numbers if all are, so that they sort by size, and otherwise strings.
+
+    Args:
+        declared: The categorical columns, in which values that are spelt almost alike differ.
+    """
     names = list(frame.columns)
     name = names[find_column(names, wanted, "partition.column")]
     cells = Cells(name, frame[name], decimal)
@@ -208,7 +216,8 @@ def own_values(frame: pd.DataFrame, decimal: str | None, wanted: str) -> np.ndar
         return cells.texts.astype(np.int64)
     if frame[name].dtype.kind == "f":
         return cells.numbers
-    cells.check_spellings()
+    if name not in declared:
+        cells.check_spellings()
     return cells.texts
 
 

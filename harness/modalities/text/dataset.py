@@ -57,7 +57,7 @@ class TextDataset(Dataset):
         test: The public texts, in any of those forms. By default a fifth, up to 1,000.
         text: The column of texts. By default one with a usual name, or the only one with words.
         target: The column to predict, or several. Without one, the task is next-token.
-        categorical: Names the target if each of its values is a class, whatever it looks like.
+        categorical: Columns of classes or clients in which every spelling is one of its own.
         columns: The names of all columns, for a file without a header.
         header: Whether a CSV's or TSV's first row names the columns. By default its cells show it.
         quoted: Whether quotes in such a file enclose cells, where the file leaves that in doubt.

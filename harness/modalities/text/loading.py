@@ -43,6 +43,9 @@ def load_texts(sources: Sequence[TextSource], settings: TextDataset, task: Task)
     train, *tests = sources
     targets = _targets(train, settings, task)
     column = _text_column(train, settings, targets)
+    listed = {_column(train, wanted, "categorical") for wanted in settings.categorical}
+    if column in listed or (listed.intersection(targets) and not task.has_classes):
+        raise SettingError("dataset.categorical", "it can list only classes, or clients' names.")
     others = [name for name in train.frame if name not in (column, *targets)]
     frames = [train.frame[[column, *targets]], *(aligned(test, train, others) for test in tests)]
     if not all(map(len, frames)):
@@ -57,7 +60,7 @@ def load_texts(sources: Sequence[TextSource], settings: TextDataset, task: Task)
     target_cells = [_target_cells(name, rows[name], sources, settings) for name in targets]
     labels, class_names = np.zeros(len(rows), np.int64), targets
     if task.has_classes:
-        declared = bool(settings.categorical) or targets[0] in train.classes
+        declared = targets[0] in listed or targets[0] in train.classes
         labels, class_names = read_classes(target_cells, declared, task is not ASSUMED_TASK)
     elif targets:
         labels = read_numbers(target_cells)
@@ -91,7 +94,7 @@ def load_texts(sources: Sequence[TextSource], settings: TextDataset, task: Task)
         examples.subset(torch.from_numpy(~public)),
         examples.subset(torch.from_numpy(public)),
         class_names,
-        partial(own_values, private_rows, None),
+        partial(own_values, private_rows, None, listed),
         facts,
         frame_digest(train.frame[others]),
         None if tests else public,
@@ -108,11 +111,6 @@ def _targets(source: TextSource, settings: TextDataset, task: Task) -> list[str]
     targets = [_column(source, wanted, "target") for wanted in settings.target]
     if len(set(targets)) < len(targets):
         raise InputError("dataset.target names a column twice.")
-    declared = {_column(source, wanted, "categorical") for wanted in settings.categorical}
-    if declared and not (task.has_classes and declared <= set(targets)):
-        raise SettingError(
-            "dataset.categorical", "for texts, it can list only a target of classes."
-        )
     return targets
 
 

@@ -176,6 +176,13 @@ def test_a_folder_gives_classes_clients_and_splits(load, saved, tmp_path):
     assert "left out (1)" in load(tmp_path / "all").caveats[0]
 
 
+def test_clients_whose_names_differ_only_in_case_are_asked_about(load):
+    frame = FRAME.assign(user=["Bo", "bo"] * 10)
+    with pytest.raises(InputError, match="also spelt"):
+        load(frame).column("user")
+    assert set(load(frame, categorical="user").column("user")) == {"Bo", "bo"}
+
+
 def test_a_text_file_is_cut_into_lines_or_paragraphs(saved):
     path = saved("a.txt", "we see\nit\n \n\nthe end\n")
     assert [row[0] for row in rows_of(path)] == ["we see", "it", "the end"]
