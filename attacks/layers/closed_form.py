@@ -14,12 +14,14 @@ from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
 from ..distortion import distortion_of
 from ..ignored import left_for_time, unmodelled_channel, unused_attachments, unused_tensors
 from ..images.features import ITERATIONS
+from ..informed import may_be_masked
 from ..replay import BareReplay, Replay
-from ..steps import replayable, step_count
+from ..steps import replayable, step_count, surrogate_point
 from .dense import DenseLayer
 from .domain import domain_of
 from .labels import labels_of
 from .reading import Reading, is_late, read_layers
+from .separation import Split
 
 _REPLAYED = 1e-8
 _SEARCH_FRACTION = 0.5
@@ -74,10 +76,12 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
     if layer.takes_examples and rank == domain.count and reading.certificate.is_legible:
         # A replay settles what zeros cannot, where they are few or later steps moved them.
         certified = certified | (mismatch < _REPLAYED)
+    certified = certified & ~_may_be_signs(observation, reading.split)
     verified = layer.takes_examples and bool(certified.all())
     if _needs_replay(observation, layer):
         verified &= mismatch < _REPLAYED
         certified = certified & verified
+    verified = verified and layer.takes_unchanged(values)
     ignored = [
         *unused_tensors(
             observation,
@@ -110,7 +114,17 @@ def rebuilt(observation: Observation, reading: Reading, budget: Budget) -> Recon
 def _needs_replay(observation: Observation, layer: DenseLayer) -> bool:
     """Whether the update may separate perfectly into rows that are not the client's examples."""
     changes_batch = any(d.overrides("defend_batch") for d in observation.channel.defences)
-    return changes_batch or layer.may_lack_columns or distortion_of(observation).unknown
+    # Each step or client has a mask of its own, so no column need be missing from their sum.
+    is_masked = may_be_masked(observation, layer.names[0])
+    return changes_batch or is_masked or distortion_of(observation).unknown
+
+
+def _may_be_signs(observation: Observation, split: Split) -> Tensor:
+    """For each row. An example's signs are of rank one too, and may replay to the same message."""
+    declared, sizes = distortion_of(observation), split.features[:, :-1].abs()
+    shares = sizes / sizes.amax(1, keepdim=True)
+    has_one_size = ((shares < 0.01) | (shares > 0.99)).all(1)
+    return has_one_size & (declared.rounded or declared.unknown)
 
 
 def _from_features(
@@ -126,7 +140,7 @@ def _from_features(
         labels = labels_of(observation, layer, values, split)
         size = size if labels is None else math.ceil(steps / _STAGES) * (training.batch_size or 1)
     # Without an order to replay, the weights of the middle step stand for all.
-    middle = 0.0 if labels is not None else (steps - 1) / (2 * steps)
+    middle = 0.0 if labels is not None else surrogate_point(steps)
     shift = {name: middle * change for name, change in observation.update.items()}
     # Rows that are no example's are not worth a descent. The certified ones come first.
     total = len(split) if reading.certificate.is_legible else known

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from harness.core.errors import InputError
+from harness.core.randomness import borrowed_torch_generator
 from harness.models.copying import copy_model
 from harness.observation import Observation
 
@@ -21,6 +22,11 @@ from ..informed import may_be_masked
 from ..replay import without_randomness
 from ..steps import step_count
 from .domain import Domain
+
+_GAP = 0.03
+"""Beside a typical column, what noise, rounding or undoing weight decay leaves of a hidden one."""
+_BEYOND = 0.05
+_DRAWS = 8
 
 
 class DenseLayer:
@@ -68,7 +74,8 @@ class DenseLayer:
     @cached_property
     def may_lack_columns(self) -> bool:
         """Whether a mask may have hidden some features of every example, which keeps the rank."""
-        has_gaps = not self.gradient.any(0).all()
+        lengths = self.gradient.norm(dim=0)
+        has_gaps = bool(lengths.min() < _GAP * lengths.square().mean().sqrt())
         return has_gaps and may_be_masked(self._probe.observation, self.names[0])
 
     @property
@@ -90,6 +97,28 @@ class DenseLayer:
     def values(self, features: Tensor) -> Tensor:
         """The examples, for a layer that takes them."""
         return ((features - self._offset) / self._gain).view(-1, *self.domain.inputs.example_shape)
+
+    @torch.no_grad()
+    def takes_unchanged(self, values: Tensor) -> bool:
+        """Whether examples that reach a little past these arrive as they are, in the client's mode.
+
+        Dropout or a clamp before the layer would make these what is left of other examples.
+        """
+        least, most = values.aminmax(dim=0)
+        ends = [least - _BEYOND * (1 + least.abs()), most + _BEYOND * (1 + most.abs())]
+        wider = self.domain.projected(torch.stack(ends)).double().cpu()
+        model, like, taken = copy_model(self._probe.observation.model), self._probe.like, []
+        model.get_submodule(self.name).register_forward_pre_hook(
+            lambda _, args, kwargs: taken.append(_rows((*args, *kwargs.values())[0])),
+            with_kwargs=True,
+        )
+        with borrowed_torch_generator(0, like.device):
+            for _ in range(_DRAWS):
+                taken.clear()
+                model(self.domain.model_inputs(wider.to(like)))
+                if not (taken and self.values(taken[0]).allclose(wider, rtol=5e-3, atol=5e-3)):
+                    return False
+        return True
 
     def feeds(self, later: "DenseLayer") -> bool:
         """Whether `later` takes just what this layer's ReLU gives."""

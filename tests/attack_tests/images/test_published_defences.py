@@ -114,8 +114,11 @@ def test_pixels_that_soteria_hid_are_never_called_verified(labels, widths):
     assert not attacks.invert(seen, method="closed-form").details["verified"]
 
 
-def test_the_layer_after_soteria_gives_the_images():
-    examples, seen = victim(["soteria"], [2, 4, 1], model={"name": "mlp", "widths": [128, 64]})
+@pytest.mark.parametrize("later", [[], [{"name": "noise", "std": 1e-9}]], ids=["alone", "noise"])
+def test_the_layer_after_soteria_gives_the_images(later):
+    examples, seen = victim(
+        ["soteria", *later], [2, 4, 1], model={"name": "mlp", "widths": [128, 64]}
+    )
     found = attacks.invert(seen, method="closed-form")
     assert found.details["from_features"]
     for image in examples.pixels():
