@@ -28,10 +28,9 @@ _SOFT_UNTIL = 0.8
 
 
 class Inverted(NamedTuple):
-    """Images, how far each one's features are from those asked for, and whether Ctrl-C came."""
+    """Images, and whether Ctrl-C came."""
 
     pixels: Tensor
-    misses: Tensor
     interrupted: bool
 
 
@@ -46,13 +45,12 @@ def invert_features(
     """For each row of `features`, the image for which the module `layer` of `model` takes it.
 
     Adam descends on the squared error and total variation, from grey. It needs only first
-    derivatives of the layers before `layer`, and no randomness. Misses are relative to the length
-    of the row. `budget` may end the descent before its `iterations`, and shortens the schedule.
+    derivatives of the layers before `layer`, and no randomness. `budget` may end the descent
+    before its `iterations`, and shortens the schedule.
     """
     front = _Front(model, layer, inputs)
     features = features.detach().flatten(1).to(front.like)
     pixels = torch.full((len(features), *inputs.shape), 0.5).to(front.like)
-    misses = torch.ones(len(features))
     # A batch norm in train mode makes each image's features depend on all the others.
     is_coupled = any(isinstance(m, _BatchNorm) and m.training for m in model.modules())
     size = max(len(features), 1) if is_coupled else _TOGETHER
@@ -61,10 +59,10 @@ def invert_features(
             part = slice(start, start + size)
             done, share = start / len(features), len(features[part]) / len(features)
             pace = _pace(budget, iterations, done, share)
-            _descend(front, features[part], pixels[part], misses[part], pace)
+            _descend(front, features[part], pixels[part], pace)
     except KeyboardInterrupt:
-        return Inverted(pixels.cpu(), misses, True)
-    return Inverted(pixels.cpu(), misses, False)
+        return Inverted(pixels.cpu(), True)
+    return Inverted(pixels.cpu(), False)
 
 
 def _pace(budget: Budget, iterations: int, done: float, share: float) -> Iterator[float]:
@@ -81,10 +79,8 @@ def _pace(budget: Budget, iterations: int, done: float, share: float) -> Iterato
 
 
 @torch.enable_grad()
-def _descend(
-    front: "_Front", features: Tensor, pixels: Tensor, misses: Tensor, pace: Iterator[float]
-) -> None:
-    """Improves `pixels` and `misses` in place, so that an interruption loses nothing."""
+def _descend(front: "_Front", features: Tensor, pixels: Tensor, pace: Iterator[float]) -> None:
+    """Improves `pixels` in place, so that an interruption loses nothing."""
     adam, lengths = PyramidAdam(pixels), features.norm(dim=1).clamp(min=1e-30)
     for progress in pace:
         guess = pixels.detach().requires_grad_()
@@ -104,7 +100,6 @@ def _descend(
         )
         step = adam.direction(fit + weights.view(-1, 1, 1, 1) * prior, coarse=1 - progress)
         pixels.add_(step, alpha=_RATE * (1.01 - progress)).clamp_(0, 1)
-        misses.copy_(missed.norm(dim=1))
 
 
 def _between(first: float, last: float, progress: float) -> float:

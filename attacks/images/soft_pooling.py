@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.modules.utils import _pair
 from torch.overrides import TorchFunctionMode
 
 
@@ -43,7 +42,8 @@ def _soft_max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Tensor:
-    window = [_pair(n) for n in (kernel_size, stride or kernel_size, padding, dilation)]
+    sizes = kernel_size, stride or kernel_size, padding, dilation
+    window = [(n[0], n[-1]) if isinstance(n, Sequence) else (n, n) for n in sizes]
     return _MaxPool.apply(input, window, ceil_mode, temperature)
 
 
