@@ -175,6 +175,15 @@ class DenseModel:
             return False
         return not torch.autograd.grad(rows[0, 0, 0].sin().sum(), complete)[0][1:].any()
 
+    @torch.no_grad()
+    def units_under(self, layer: str, heads: slice) -> Tensor:
+        """Which units of the hidden rows change when these heads of `layer` drop every edge."""
+        complete = (1 - torch.eye(len(self.features))).to(self.features)
+        mask = complete.new_ones(self.dropouts[layer][0], *complete.shape)
+        whole = self.hidden_rows(complete, {layer: mask})
+        mask[heads] = 0
+        return (self.hidden_rows(complete, {layer: mask}) != whole).any(0)
+
     def gradient(self, guess: Guess) -> Params:
         """The mean over the client's steps. Differentiable by the guess if autograd is on."""
         steps, differentiable = self._steps, torch.is_grad_enabled()

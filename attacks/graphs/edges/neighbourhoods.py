@@ -53,7 +53,10 @@ def settle(model: DenseModel, effort: Effort, start: Settled | None = None) -> S
     start = start or Settled(features.new_zeros(count, count), kinds < 0)
     if span is None or not model.has_local_rows():
         return start
-    name, (heads, rate) = next(iter(model.dropouts.items()), ("", (1, 0.0)))
+    name = next((name for name in model.dropouts if model.units_under(name, slice(None)).any()), "")
+    heads, rate = model.dropouts.get(name, (1, 0.0))
+    if name and not _has_heads_side_by_side(model, name):
+        return start
     adjacency, nodes = start.adjacency.clone(), start.nodes.clone()
     masks = start.masks.get(name, features.new_ones(heads, count, count)).clone()
     rows = normalize(model.hidden_rows(adjacency, {name: masks}))
@@ -104,6 +107,12 @@ def settle(model: DenseModel, effort: Effort, start: Settled | None = None) -> S
         if len(free) > (~nodes).sum():
             waiting = nodes.clone()
     return Settled(adjacency, nodes, {name: masks} if name else {}, span.rank > count)
+
+
+def _has_heads_side_by_side(model: DenseModel, layer: str) -> bool:
+    """The search for masks goes head by head, so each must have hidden units of its own."""
+    first, heads = model.units_under(layer, slice(1)), model.dropouts[layer][0]
+    return len(first) % heads == 0 and not first[len(first) // heads :].any()
 
 
 def _same(rows: Tensor, others: Tensor) -> Tensor:

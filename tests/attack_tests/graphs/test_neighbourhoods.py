@@ -44,9 +44,19 @@ def test_under_dropout_the_hidden_rows_give_the_edges_and_the_masks():
         (lambda: Stack(pyg.GCNConv(WORDS, 32), pyg.GCNConv(32, 32)), None),
         (lambda: Stack(pyg.GATConv(WORDS, 8, 4), pyg.GATConv(32, CLASSES)), None),
         (lambda: GAT(WORDS, CLASSES, dropout=0), {"name": "topk", "ratio": 0.05}),
+        (lambda: Stack(pyg.GATConv(WORDS, 64, 3, False, dropout=0.5), pyg.GATConv(64, 32)), None),
     ],
-    ids=["rows depend on others' edges", "narrow second layer", "sparsified"],
+    ids=["rows depend on others' edges", "narrow second layer", "sparsified", "averaged heads"],
 )
 def test_nothing_is_settled_where_the_span_cannot_tell(build, channel):
     found = settled(build(), private_graph(), channel=Channel(compressor=channel or "dense"))
     assert not found.nodes.any()
+
+
+@pytest.mark.parametrize("heads", [5, 8])
+def test_dropout_after_the_hidden_rows_settles_the_edges_and_no_masks(heads):
+    second = pyg.GATConv(64, CLASSES, heads, concat=False, dropout=0.5)
+    graph = private_graph()
+    found = settled(Stack(pyg.GATConv(WORDS, 8, 8), second, torch.nn.functional.elu), graph)
+    assert sorted(found.adjacency.nonzero().tolist()) == sorted(graph[2].T.tolist())
+    assert not found.masks
