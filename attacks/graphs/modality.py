@@ -45,6 +45,8 @@ class Graph(Modality):
     def blind_spot(self, messages: list[Scores]) -> str | None:
         if fmean(scores["baseline_feature_f1"] for scores in messages) + _F1_OVER > 1:
             return "The features are so dense that feature F1 would miss an approximate recovery."
+        if any(_has_good_edges(s) and s.get("edges_beat_luck") is None for s in messages):
+            return "Edges came back well above chance, and no test could tell that from luck."
         return None
 
 
@@ -54,8 +56,12 @@ def _gave_features(scores: Scores) -> bool:
 
 
 def _gave_edges(scores: Scores) -> bool:
-    beat_luck = scores.get("edges_beat_luck", False)  # Scores stored in format 1 may lack it.
-    return beat_luck and scores["edge_f1"] >= scores["baseline_edge_f1"] + _F1_OVER
+    # Scores stored in format 1 may lack the test.
+    return bool(scores.get("edges_beat_luck")) and _has_good_edges(scores)
+
+
+def _has_good_edges(scores: Scores) -> bool:
+    return scores["edge_f1"] >= scores["baseline_edge_f1"] + _F1_OVER
 
 
 @MODALITIES.register("graphs")

@@ -47,6 +47,7 @@ def score_graph(
         nodes, words and edges there are, and the commonest label. `matches` gives each true node's
         recovered one, or -1, and `exact` whether its features are right. `edges_beat_luck` says
         that more edges are right than after any of 9,999 shuffles of the nodes within classes.
+        It is None where even the true edges would not pass that test.
     """
     truth, guess = features.detach().to_dense().cpu().double(), reconstruction.inputs.cpu().double()
     if truth.dim() != 2 or guess.shape[1:] != truth.shape[1:] or labels.shape != (len(truth),):
@@ -104,7 +105,7 @@ def _by_features(truth: Tensor, guess: Tensor) -> np.ndarray:
 
 def _edges_beat_luck(
     truth: Tensor, guess: Tensor, edges: np.ndarray, found: np.ndarray, labels: np.ndarray
-) -> bool:
+) -> bool | None:
     """A permutation test. It keeps both graphs' shapes, since one lucky hub gets many edges right.
 
     It keeps the classes too, since linking nodes of one class takes no more than the labels.
@@ -114,7 +115,16 @@ def _edges_beat_luck(
     ours, theirs = rng.permutation(len(truth)), rng.permutation(len(guess))
     matches = _by_features(truth[ours], guess[theirs])
     claimed, labels = _pairs(found[theirs][:, theirs], matches, False), labels[ours]
-    a, b = np.triu(edges[ours][:, ours]).nonzero()
+    edges = edges[ours][:, ours]
+    if _beats_shuffles(claimed, edges, labels, rng):
+        return True
+    return False if _beats_shuffles(edges, edges, labels, rng) else None
+
+
+def _beats_shuffles(
+    claimed: np.ndarray, edges: np.ndarray, labels: np.ndarray, rng: np.random.Generator
+) -> bool:
+    a, b = np.triu(edges).nonzero()
     hits, places = claimed[a, b].sum(), labels.argsort().argsort()
     for _ in range(SHUFFLES // _SHUFFLES_AT_ONCE):
         moved = (labels + rng.random((_SHUFFLES_AT_ONCE, len(labels)))).argsort(1)[:, places]

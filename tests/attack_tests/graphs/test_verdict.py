@@ -49,3 +49,15 @@ def test_edges_that_follow_from_the_labels_are_no_leak():
     means = torch.rand(4, 40)[labels] + 1
     scores = scored(means, edges, means + 0.1 * torch.rand(NODES, 40), labels, edges)
     assert (scores["edge_f1"], GRAPH.is_broken(scores)) == (1, False)
+
+
+def test_right_edges_that_no_test_can_tell_from_luck_rule_out_resisting():
+    features, labels, edges = private_graph(9)
+    small = scored(features, edges, features, labels, edges)
+    assert small["edges_beat_luck"] is None
+    stored_in_format_1 = {key: value for key, value in small.items() if key != "edges_beat_luck"}
+    for scores in (small, stored_in_format_1):
+        assert "Edges came back" in GRAPH.blind_spot([scores])
+    features, labels, edges = private_graph(NODES)
+    wrong = scored(features, CHAIN, features, labels, edges)
+    assert (wrong["edges_beat_luck"], GRAPH.blind_spot([wrong])) == (False, None)
