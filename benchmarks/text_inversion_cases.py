@@ -82,6 +82,9 @@ CONDITIONS = {
     "One gradient, 1,500 tokens": Condition(tokens=1500),
     "Adam, 1 step of 8": Condition(training=_steps("adam", 5e-5, 8)),
     "Adam, 4 steps of 2": Condition(training=_steps("adam", 5e-5, 2)),
+    "Adam, 4 steps of 2, next-token, trained embeddings": Condition(
+        True, embeddings=True, training=_steps("adam", 5e-5, 2)
+    ),
     "Dropout 0.1": Condition(dropout=True),
     "Noise 1e-4": Condition(channel=_noise(1e-4)),
     "Noise 1e-3": Condition(channel=_noise(1e-3)),

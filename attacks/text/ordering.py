@@ -48,7 +48,6 @@ class Ordering:
         self._hides_repeats = bool((twice[0] - twice[1]).norm() < 1e-4 * twice[0].norm())
         self._nodes: dict[Text, float] = {}
         self._totals: dict[Text, float] = {(): 0.0}
-        self.is_cut_short = False
 
     def texts(self, members: Members) -> list[Text]:
         """At most `count`, the surest first."""
@@ -61,7 +60,6 @@ class Ordering:
             parents, tokens = self._shortlist(tokens)
             scores = self._scores(parents, tokens, decoys)
             if scores is None:
-                self.is_cut_short = True
                 break
             grown = [(*live[p], t) for p, t in zip(parents.tolist(), tokens.tolist(), strict=True)]
             kept = self._chosen(grown, scores)

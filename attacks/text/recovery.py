@@ -106,11 +106,12 @@ class _Recovery:
         routes = {"embedding rows": embedded}
         if embedded is not None:
             self._gradients.used.add(str(structure.table_name))
+        # Only the first local site: any other takes the same tokens.
         site = next((site for site in structure.sites if site.is_local and site.layers), None)
         spans = [] if site is None else spans_at(site, self._gradients)
         dictionary = read_dictionary(structure, site) if site and spans else None
         if dictionary is not None:
-            members = (members_of(dictionary, span) for span in spans if not self._stop(0.0))
+            members = (members_of(dictionary, span) for span in spans)
             routes["span"] = max(filter(None, members), key=lambda m: len(m.tokens), default=None)
         exact = {name: one for name, one in routes.items() if one and one.is_exact}
         if exact:
@@ -119,7 +120,7 @@ class _Recovery:
             found.members, found.routes = exact[name], [name]
             return
         if dictionary is not None and spans[0].lift is None:
-            routes["pursuit"] = pursue(dictionary, spans[0], self._effort.prelude(0.6))
+            routes["pursuit"] = pursue(dictionary, spans[0], self._stop)
         routes["head rows"] = predicted_tokens(observation, structure)
         if routes["head rows"] is not None:
             self._gradients.used.add(str(head_name(structure)))
@@ -134,7 +135,7 @@ class _Recovery:
     def find_order(self) -> None:
         structure, found = self._structure, self._found
         members = found.members
-        if not len(members.tokens):
+        if not len(members.tokens) or self._effort.spent():
             return
         if not structure.is_causal:
             found.texts = _by_position(members) if self._count == 1 else []
@@ -160,11 +161,9 @@ class _Recovery:
             return
         ordering = Ordering(structure, spans, self._count, self._stop)
         found.texts = ordering.texts(members)
-        found.is_legible = ordering.are_legible(found.texts)
-        if ordering.is_cut_short:
-            found.skipped["order"] = "For lack of time, it did not order all the tokens."
-        elif not self.is_ordered:
-            found.skipped["order"] = "The layers after attention did not show the tokens' order."
+        found.is_legible = ordering.are_legible(found.texts) and not self._effort.spent()
+        if not self.is_ordered:
+            found.skipped["order"] = "It could not tell the order of the tokens."
 
     def find_targets(self) -> None:
         observation, structure, found = self._observation, self._structure, self._found
@@ -196,8 +195,6 @@ class _Recovery:
         made = check(
             self._observation, self._structure, self._gradients, tokens, labels, self._stop
         )
-        if made is None:
-            found.skipped["check"] = "For lack of time, it did not replay the texts."
         if made is None or made.mismatch <= found.check.mismatch:
             found.texts, found.labels, found.check = texts, labels, made or Check()
             if len(texts) < self._count:
@@ -205,8 +202,13 @@ class _Recovery:
 
     def result(self, method: str) -> Reconstruction:
         structure, found = self._structure, self._found
-        texts, loose, end = found.texts, self._loose(), self._end_token()
-        is_ordered = self.is_ordered
+        is_ordered, end = self.is_ordered, self._end_token()
+        room = self._count * (structure.longest - 1)
+        while not is_ordered and found.texts and self._size() > room:
+            found.texts.pop()  # A doubtful text must not crowd out tokens.
+        texts, loose = found.texts, self._loose()
+        if self._effort.spent() and not found.check.verified:
+            found.skipped = {"time": "For lack of time, it stopped early. Raise seconds or work."}
         if is_ordered and (found.check.verified or not found.members.is_exact):
             loose = []
         if end is not None and not self._is_ended and len(found.members.tokens):
@@ -250,6 +252,9 @@ class _Recovery:
         if observation.labels is not None and not is_placed:
             sentences.append("It did not use the granted labels.")
         return sentences
+
+    def _size(self) -> int:
+        return sum(map(len, self._found.texts)) + len(self._loose())
 
     def _loose(self) -> list[int]:
         placed = {token for text in self._found.texts for token in text}

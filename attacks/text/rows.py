@@ -25,8 +25,9 @@ _MEDIAN_DEVIATION = 0.6745
 def head_name(structure: Structure) -> str | None:
     """That of the weight which scores the vocabulary, if the model predicts tokens."""
     weight = getattr(structure.calls[-1].module, "weight", None)
-    is_head = weight is not None and weight.dim() == 2 and len(weight) == structure.vocabulary
-    return structure.name_of(weight) if structure.predicts_tokens and is_head else None
+    if not (structure.predicts_tokens and isinstance(weight, Tensor)):
+        return None
+    return structure.name_of(weight) if len(weight) == structure.vocabulary else None
 
 
 def embedded_tokens(observation: Observation, structure: Structure) -> Members | None:
@@ -45,14 +46,10 @@ def embedded_tokens(observation: Observation, structure: Structure) -> Members |
         eps = torch.finfo(observation.update[name].dtype).eps
         sizes *= sizes > eps * math.sqrt(step_count(observation)) * lengths
     moved = sizes.nonzero()[:, 0]
-    if len(moved) < len(sizes) and not distortion.noise:
+    if not len(moved) or (len(moved) < len(sizes) and not distortion.noise):
         loses_rows = distortion.masked or distortion.rounded or distortion.unknown
-        return Members(moved, is_exact=not loses_rows)
-    if len(moved):
-        typical = sizes[moved].median()
-        spread = (sizes[moved] - typical).abs().median() / _MEDIAN_DEVIATION
-        moved = (sizes > typical + _SIGMAS * spread.clamp(min=1e-3 * typical)).nonzero()[:, 0]
-    return Members(moved)
+        return Members(moved, is_exact=bool(len(moved)) and not loses_rows)
+    return Members(_stand_out(sizes, sizes[moved]).nonzero()[:, 0])
 
 
 def predicted_tokens(observation: Observation, structure: Structure) -> Members | None:
@@ -64,7 +61,13 @@ def predicted_tokens(observation: Observation, structure: Structure) -> Members 
     direction = features.mean(0)
     if direction.norm() < 0.7 * features.norm(dim=1).mean():
         return None  # The tokens' features share no direction, so a row's sign says nothing.
-    along: Tensor = observation.update[name].float().cpu() @ direction
-    # The rows of rare, absent tokens hold little but noise.
-    noise = along.abs().median() / _MEDIAN_DEVIATION if distortion_of(observation).noise else 0.0
-    return Members((along < -_SIGMAS * noise).nonzero()[:, 0])
+    along = observation.update[name].float().cpu() @ direction
+    # Most rows are those of absent tokens, and show what noise and weight decay do.
+    return Members((_stand_out(-along, -along) & (along < 0)).nonzero()[:, 0])
+
+
+def _stand_out(values: Tensor, usual: Tensor) -> Tensor:
+    """Which values lie far above the bulk of `usual`."""
+    typical = usual.median()
+    spread = (usual - typical).abs().median() / _MEDIAN_DEVIATION
+    return values > typical + _SIGMAS * spread.clamp(min=1e-3 * typical.abs())

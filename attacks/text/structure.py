@@ -36,7 +36,7 @@ class Layer:
     """
 
     name: str
-    module: nn.Module
+    module: Any
     is_transposed: bool
     lift: Tensor | None = None
 

@@ -24,7 +24,8 @@ from .spans import Gradients
 from .structure import Layer, Structure, differentiable, recording
 from .texts import batches
 
-_MOST_OUTPUTS = 1000
+_MOST_VALUES = 2**27
+"""In the Jacobians of the outputs by the deepest layer's."""
 _DRIFT = 0.02
 _STEPS = 40
 _TEXTS_AT_ONCE = 64
@@ -45,14 +46,17 @@ def labels_of(
     """One for each text, in the form that the loss takes. Granted labels are only put in order."""
     layer, probed = deepest_layer(structure, gradients), structure.logits
     is_rows = isinstance(probed, Tensor) and probed.dim() == 2
-    if layer is None or not is_rows or probed.shape[1] > _MOST_OUTPUTS:
+    if layer is None or not is_rows:
+        return None
+    units = layer.by_input(layer.module.weight).shape[1]
+    if int((tokens >= 0).sum()) * units * probed.shape[1] > _MOST_VALUES:
         return None
     outputs, inputs, jacobians = {}, {}, {}
     for index, batch in batches(tokens):
         if stop(0.0):
             return None
         with (
-            differentiable([layer.module.get_parameter("weight")]),
+            differentiable([layer.module.weight]),
             recording([layer.module]) as calls,
         ):
             logits = structure.model(batch)
@@ -100,7 +104,7 @@ def last_tokens(
             return None
         # Only that kernel can be differentiated twice.
         with (
-            differentiable([layer.module.get_parameter("weight")]),
+            differentiable([layer.module.weight]),
             sdpa_kernel(SDPBackend.MATH),
             recording([layer.module]) as calls,
         ):

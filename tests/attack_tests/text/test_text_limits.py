@@ -156,6 +156,20 @@ def test_trained_embeddings_give_the_set_of_more_tokens_than_the_width(optimizer
     assert not found.details["ordered"]
 
 
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_tied_head_gives_the_targets_of_more_tokens_than_the_width(optimizer):
+    model = model_of("gpt2", embeddings=True, vocab_size=3000)
+    # As in pretrained models, all tokens' features share a direction.
+    torch.nn.init.constant_(model.transformer.ln_f.bias, 2.0)
+    examples = texts_of([20] * 8)
+    settings = {"optimizer": optimizer, "learning_rate": 0.01, "weight_decay": 0.01}
+    found = attacked(steps_of(model, examples, LocalTraining(optimizer=settings)))
+    recall, precision = recall_and_precision(found, examples)
+    assert "head rows" in found.details["token_routes"]
+    assert recall > 0.9
+    assert precision > 0.95
+
+
 def test_it_stops_when_its_seconds_are_spent_and_keeps_the_tokens():
     ticks = count()
     budget = Budget(12, clock=lambda: next(ticks))
