@@ -23,6 +23,8 @@ from .spans import Span
 _SOLVED = 1e-4
 _MOST_ATOMS = 0.7
 """As a share of the dimensions."""
+_FEWEST_ATOMS = 36
+"""So many are tried even if time has run out, since they cost less than the preparation."""
 _FLOPS = 3e10
 
 
@@ -119,7 +121,11 @@ class _Search:
     def take(self, rest: Tensor, stop: Stop) -> bool:
         """One round. Says whether another may follow."""
         atoms, plan, chosen = self._atoms, self._plan, self._chosen
-        if not rest.shape[1] or stop(2 * atoms.numel() * (rest.shape[1] + 16) / _FLOPS):
+
+        def is_late(cost: float) -> bool:
+            return stop(cost) and len(chosen) >= _FEWEST_ATOMS
+
+        if not rest.shape[1] or is_late(2 * atoms.numel() * (rest.shape[1] + 16) / _FLOPS):
             return False
         short = (atoms @ rest.float()).norm(dim=1).argsort(descending=True, stable=True)
         short = short[: plan.shortlist]
@@ -132,7 +138,7 @@ class _Search:
                 return False
             gains = products.norm(dim=1).square() / squares.where(squares > 1e-5, math.inf)
             best = int(gains.argmax())
-            if not gains[best] > 0 or stop(40 * listed.numel() / _FLOPS / 4):
+            if not gains[best] > 0 or is_late(10 * listed.numel() / _FLOPS):
                 return False
             unit = normalize(self.unexplained(listed[best].double()), dim=0)
             along, taken = listed @ unit.float(), unit @ rest

@@ -100,7 +100,7 @@ class Structure:
         check_replayable(observation.model)
         self.model = _working_copy(observation.model)
         self.config = getattr(transformer_in(self.model), "config", None)
-        self._names = {weight: name for name, weight in self.model.named_parameters()}
+        self._names: dict[Tensor, str] = {w: name for name, w in self.model.named_parameters()}
         self.probe = self._made_up_texts(getattr(observation.inputs, "vocabulary", None))
         self.calls, self.logits = self._trace()
         self.table = self._token_table()

@@ -118,10 +118,10 @@ def last_tokens(
     for index, ends, features, gave in passes:
         wanted = normalize(torch.stack([next(errors)[-1] for _ in index]), eps=1e-100).float()
         pushes.append(normalize(_pushes(features, gave, ends, wanted, stop)))
-    numbers, _, features, _ = zip(*passes, strict=True)
-    parts = (torch.cat(part).detach().split(_TEXTS_AT_ONCE) for part in (features, pushes))
-    found = torch.cat([_best_target(head, *pair, end) for pair in zip(*parts, strict=True)])
-    return found[torch.cat(numbers).argsort()]
+    numbers, _, last_features, _ = zip(*passes, strict=True)
+    parts = (torch.cat(part).detach().split(_TEXTS_AT_ONCE) for part in (last_features, pushes))
+    found = [_best_target(head, own, push, end) for own, push in zip(*parts, strict=True)]
+    return torch.cat(found)[torch.cat(numbers).argsort()]
 
 
 def _best_target(head: Any, features: Tensor, pushes: Tensor, end: int | None) -> Tensor:
