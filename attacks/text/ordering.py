@@ -27,6 +27,8 @@ _NEAR = math.log(1.3)
 _AS_WELL = 0.8
 _LEGIBLE = -1.5
 """Texts that score worse are mostly wrong."""
+_PATIENCE = 12
+"""Past this length, texts grow only while one of them is legible."""
 _MOST_REPEATS = 6
 _HOPELESS = math.log(0.9)
 _FLOPS = 4e10
@@ -51,11 +53,13 @@ class Ordering:
 
     def texts(self, members: Members) -> list[Text]:
         """At most `count`, the surest first."""
-        prefixes, live = self._prefixes, [()]
+        prefixes = self._prefixes
+        live: list[Text] = [()]
         decoys = _decoys(members, self._structure.vocabulary)
         while live and prefixes.length < self._structure.longest:
             tokens = members.at(prefixes.length)
-            if not len(tokens):
+            is_lost = prefixes.length >= _PATIENCE and min(map(self._level, live)) >= _LEGIBLE
+            if is_lost or not len(tokens):
                 break
             parents, tokens = self._shortlist(tokens)
             scores = self._scores(parents, tokens, decoys)
