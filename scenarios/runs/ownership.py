@@ -18,6 +18,7 @@ _OF_ANY_RUN = (
     *("observations/*.safetensors", "truth/*.safetensors", "questions/*.safetensors"),
     "report.html",
     *("attacks/*/result.json", "attacks/*/reconstruction.safetensors", "attacks/*/comparison.png"),
+    "attacks/*/comparison.json",
 )
 _OF_KIND = {
     "federation": (*FINAL_MODEL, "epsilon.json", "tensorboard/events.out.tfevents.*"),
