@@ -1,15 +1,23 @@
 """Frozen weights that many models hold, and memory holds once.
 
 They are torch's copy-on-write tensors. Whoever writes to one first gets a copy of their own, so no
-model can change another's. This file has every use of that private API.
+model can change another's. This file has every use of that private API. With a torch that lacks it,
+nothing is shared: each model, and each file, holds its own copy.
 """
 
 import torch
 from torch import Tensor, nn
 
 
+def _can_share() -> bool:
+    needed = ("_has_storage", "_is_cow_tensor", "_data_address")
+    return hasattr(torch, "_lazy_clone") and all(hasattr(torch._C, name) for name in needed)
+
+
 def is_shared(tensor: Tensor) -> bool:
     """Whether it came from `shared`, or was its argument, and has not been written to since."""
+    if not _can_share():
+        return False
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
     return is_plain and torch._C._has_storage(tensor) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
 
@@ -21,7 +29,7 @@ def shared(tensor: Tensor) -> Tensor:
 
 def share_frozen(model: nn.Module) -> nn.Module:
     """From now on, `copy_model` shares the frozen weights of `model` with its copies."""
-    for weight in model.parameters():
+    for weight in model.parameters() if _can_share() else ():
         is_plain = type(weight) is nn.Parameter and weight.layout == torch.strided
         if is_plain and not weight.requires_grad and (weight.is_cpu or weight.is_cuda):
             shared(weight)
