@@ -15,9 +15,11 @@ from torch import nn
 from meta import Params
 
 from ..core.errors import InputError, import_extra
+from ..core.memory import check_memory
 
 Head = Literal["classes", "next-token"]
 _PURPOSE = "A pretrained model"
+_MOST_LAYERS = 1000
 
 
 @dataclass(frozen=True)
@@ -66,11 +68,12 @@ def _from_transformers(stored: dict[str, Any], weights: Params | None, wanted: W
         )
     if "quantization_config" in stored:
         raise InputError("its weights are quantised. Give the model that they were made from.")
-    config = transformers.CONFIG_MAPPING[kind].from_dict(_without_kernels(stored))
+    config = transformers.CONFIG_MAPPING[kind].from_dict(_harmless(stored))
     cls = _model_class(transformers, config, wanted)
     if wanted.classes is not None:
         config.num_labels = wanted.classes
     with _quiet(transformers):
+        _check_size(cls, config, wanted.dtype)
         # Eager attention has second derivatives, which MAML and a replay need.
         model, report = cls.from_pretrained(
             None,
@@ -113,11 +116,22 @@ def _model_class(transformers: Any, config: Any, wanted: Wanted) -> Any:
     return found[0] if isinstance(found, tuple) else found
 
 
-def _without_kernels(config: Any) -> Any:
-    """An `attn_implementation`, and its like, may name code on the hub."""
+def _check_size(cls: Any, config: Any, dtype: torch.dtype) -> None:
+    """What the weights lack is allocated too, so a config alone could fill the memory."""
+    if (getattr(config, "num_hidden_layers", None) or 0) > _MOST_LAYERS:
+        raise InputError(f"its config asks for more than {_MOST_LAYERS:,} layers.")
+    with torch.device("meta"):
+        size = sum(weight.numel() for weight in cls(copy.deepcopy(config)).parameters())
+    check_memory(size * dtype.itemsize, "its weights", "Choose a smaller model.")
+
+
+def _harmless(config: Any) -> Any:
+    """An `attn_implementation` may name code on the hub, and a wrapped timm model a pickle."""
     if not isinstance(config, dict):
         return copy.deepcopy(config)
-    return {k: _without_kernels(v) for k, v in config.items() if "_implementation" not in k}
+    if config.get("checkpoint_path") and "model_type" not in config:
+        raise InputError("its config names a checkpoint_path, and only its safetensors are read.")
+    return {k: _harmless(v) for k, v in config.items() if "_implementation" not in k}
 
 
 @contextmanager

@@ -184,6 +184,22 @@ def test_code_that_comes_with_a_model_never_runs(tiny_model, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        (
+            {"model_type": "timm_wrapper", "model_args": {"checkpoint_path": "weights.pt"}},
+            "names a checkpoint_path",
+        ),
+        ({"vocab_size": 10**12}, "GiB of memory"),
+        ({"n_layer": 10**9}, "more than 1,000 layers"),
+    ],
+)
+def test_a_config_can_neither_open_a_pickle_nor_fill_memory(tiny_model, tmp_path, changes, message):
+    with pytest.raises(InputError, match=message):
+        build(with_config(tiny_model(), tmp_path / "model", **changes))
+
+
 def test_distilgpt2_comes_from_the_hub_by_its_commit(distilgpt2):
     pinned = MODELS.resolve(f"hf:{distilgpt2}").pinned()
     assert len(pinned.revision) == 40
