@@ -1,5 +1,6 @@
 """Read other people's checkpoints, without running any code that they hold."""
 
+import json
 import pickle
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +16,8 @@ from torch.nn.parameter import is_lazy
 from meta import Params
 
 from ..core.errors import InputError, suggest
+from ..core.sharing import is_shared
+from ..core.storage import HEADER_KEY
 
 _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net", "weights")
 
@@ -26,11 +29,23 @@ def read_weights(path: str | PathLike[str]) -> Params:
     return {plain: state[name].detach() for plain, name in _plain_names(state).items()}
 
 
-def load_weights(model: nn.Module, path: str | PathLike[str]) -> None:
-    """Copy a checkpoint into `model`. One that does not fit is refused, and changes nothing."""
+def load_weights(
+    model: nn.Module, path: str | PathLike[str], base: Mapping[str, Any] | None = None
+) -> None:
+    """Copy a checkpoint into `model`. One that does not fit is refused, and changes nothing.
+
+    `base` names the model's pretrained base, which a run's checkpoint leaves out.
+    """
     stored = read_weights(path)
     own = model.state_dict(keep_vars=True)
     names = _plain_names(own)
+    if named := _base_named_in(Path(path).expanduser()):
+        if base is None or named.get("sha256") != base["sha256"]:
+            raise InputError(
+                f"{path} was trained on the pretrained model {named.get('source')}, and this "
+                "model's base is another. Give that one, with the run's settings."
+            )
+        names = {p: name for p, name in names.items() if p in stored or not is_shared(own[name])}
     missing = [plain for plain in names if plain not in stored]
     for plain, tensor in stored.items():
         if plain not in names:
@@ -43,7 +58,16 @@ def load_weights(model: nn.Module, path: str | PathLike[str]) -> None:
     for plain in missing:
         if id(own[names[plain]]) not in values and not plain.endswith("num_batches_tracked"):
             raise InputError(f"{path} lacks the model's tensor {plain!r}.")
-    model.load_state_dict({name: values.get(id(tensor), tensor) for name, tensor in own.items()})
+    state = {name: values.get(id(own[name]), own[name]) for name in names.values()}
+    model.load_state_dict(state, strict=not named)
+
+
+def _base_named_in(path: Path) -> dict[str, Any]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return dict(json.loads(file.metadata()[HEADER_KEY])["base"])
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError):
+        return {}  # No run on a base wrote it.
 
 
 def _check_fit(stored: Tensor, own: Tensor, subject: str) -> None:

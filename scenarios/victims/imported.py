@@ -85,7 +85,7 @@ def observe_checkpoints(
         check_class_numbers(config.task, labels)
         check_labels(labels, max(logits.shape[1], 2))  # One logit stands for two classes.
     after = copy_model(model)
-    load_weights(after, config.after)
+    load_weights(after, config.after, config.model.base())
     moved = {
         name
         for name, weight in model.named_parameters()

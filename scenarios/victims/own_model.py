@@ -55,7 +55,7 @@ def build_model(
     blueprint = Blueprint(**dict(blueprint) | {"defences": defences})
     model = blueprint.build(seed)
     if weights:
-        load_weights(model, weights)
+        load_weights(model, weights, architecture.base())
     return model, blueprint
 
 
