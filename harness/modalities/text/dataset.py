@@ -151,6 +151,7 @@ class TextDataset(Dataset):
         # Only where the user names no model, or theirs would get LoRA that they did not ask for.
         if isinstance(model, Mapping) and "source" not in model and "name" not in model:
             defaults["model"] = _MODEL
+            model = _MODEL | dict(model)
         elif isinstance(model, Mapping) and "name" not in model:
             model = defaults["model"] = {"name": "pretrained", **model}
         with suppress(InputError):  # The settings' own validators raise it again.

@@ -289,6 +289,7 @@ def test_defaults_suit_the_model_that_the_user_names(tiny_model):
 
     assert settled() == (8, 2e-3)
     assert settled(model={"lora": {"rank": 2}}) == (2, 2e-3)
+    assert settled(model={"lora": None}) == (None, 5e-5)
     assert settled(model="hf:org/name") == (None, 5e-5)
     assert settled(model={"name": "pretrained", "source": "org/name"}) == (None, 5e-5)
 
