@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 
 from torch import nn
 
+from meta.params import LossFunction
+
 from ..core.registry import Component, Registry
 
 
@@ -33,6 +35,10 @@ class Inputs(Component):
         Its parameters keep their names, and a second call changes nothing more.
         """
         return model
+
+    def cross_entropy_for(self, model: nn.Module) -> LossFunction:
+        """The default loss, in the form that takes what `model` gives for these."""
+        return nn.functional.cross_entropy
 
     @property
     @abstractmethod

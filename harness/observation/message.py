@@ -59,6 +59,8 @@ class ObservedMessage:
                 f"inputs must be a description such as ImageInput, not {self.inputs!r}."
             )
         object.__setattr__(self, "model", self.inputs.callable(self.model))
+        if self.loss_fn is cross_entropy:
+            object.__setattr__(self, "loss_fn", self.inputs.cross_entropy_for(self.model))
         if has_base(self.model, self.blueprint):
             share_frozen(self.model)
         if self.clients is not None:

@@ -78,7 +78,8 @@ class Observation(ObservedMessage):
             labels: Grants the labels.
             statistics: Grants the buffers as the client's forward pass left them. `model` must
                 then hold them as they were before it.
-            loss_fn: A `Task`, or `(outputs, targets) -> scalar`. Mean cross-entropy by default.
+            loss_fn: A `Task`, or `(outputs, targets) -> scalar`. Mean cross-entropy by default,
+                which for a causal Hugging Face model is the task `next-token`.
             channel: Sends the gradient through these defences and this compressor first.
                 Their batch and gradient stages are recorded as having run already.
             seed: Fixes the channel's noise. It is not kept.

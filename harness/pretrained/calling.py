@@ -28,11 +28,17 @@ def taking_tokens(model: nn.Module) -> nn.Module:
     if (transformer := transformer_in(model)) is None:
         return model
     config = transformer.config
-    if getattr(config, "pad_token_id", None) is None:
+    if (pad := getattr(config, "pad_token_id", None)) is None or pad < 0:  # Some Llamas have -1.
         # A causal classifier finds its last token by this. The end token is the usual choice.
         ends = getattr(config, "eos_token_id", None)
         config.pad_token_id = (ends[0] if isinstance(ends, list) else ends) or 0
     return _hooked(model, _token_keywords)
+
+
+def is_language_model(model: nn.Module) -> bool:
+    """Whether it is a Hugging Face model whose head scores each next token."""
+    transformer = transformer_in(model)
+    return transformer is not None and transformer.can_generate()
 
 
 def taking_pixels(model: nn.Module) -> nn.Module:

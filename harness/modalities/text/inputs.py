@@ -7,8 +7,11 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from meta.params import LossFunction
+
 from ...core.errors import InputError
-from ...pretrained.calling import taking_tokens
+from ...pretrained.calling import is_language_model, taking_tokens
+from ...tasks.next_token import NextToken
 from ..inputs import INPUTS, Inputs
 from .tokenizing import PADDING as PADDING
 from .tokenizing import load_tokenizer, tokenize
@@ -59,6 +62,9 @@ class TextInput(Inputs):
 
     def callable(self, model: nn.Module) -> nn.Module:
         return taking_tokens(model)
+
+    def cross_entropy_for(self, model: nn.Module) -> LossFunction:
+        return NextToken() if is_language_model(model) else super().cross_entropy_for(model)
 
     def load_tokenizer(self) -> Any:
         """The Hugging Face tokenizer that this names."""

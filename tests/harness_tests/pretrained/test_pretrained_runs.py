@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from language_models import save_tiny, sentences
+from language_models import save_tiny, sentences, tiny_transformer
 from safetensors import safe_open
 from safetensors.torch import load_file
 
@@ -19,6 +19,8 @@ from harness.models.copying import copy_model
 from harness.models.state import trainable_parameters
 from harness.pretrained.snapshot import locate
 from scenarios.runs.captures import load_observation, load_truth
+from scenarios.victims.config import VictimsConfig
+from scenarios.victims.observe import observe_victims
 
 TOKENS = torch.tensor([[5, 6, 7, 8, 9], [10, 11, 12, -1, -1]])
 
@@ -129,6 +131,47 @@ def test_a_users_own_model_is_observed_and_left_as_it_was(tiny_model):
     assert model(TOKENS[:1]).logits.shape == (1, 2)
     assert model.config.pad_token_id is None
     assert same_memory(next(seen.model.parameters()), next(copy_model(seen.model).parameters()))
+
+
+@pytest.mark.parametrize("pad", [None, -1])
+def test_a_users_language_model_needs_no_loss_fn(pad, tmp_path):
+    model, is_token = tiny_transformer("llama", pad_token_id=pad), TOKENS >= 0
+    labels = TOKENS.where(is_token, -100)
+    model(input_ids=TOKENS.clamp(min=0), attention_mask=is_token, labels=labels).loss.backward()
+    gradient = {name: weight.grad for name, weight in model.named_parameters()}
+    Observation.from_gradient(model, gradient, TextInput(2)).save(tmp_path / "seen")
+    seen = Observation.load(tmp_path / "seen", model=model)
+    torch.testing.assert_close(seen.replay(TextExamples.for_next_token(TOKENS)), gradient)
+
+
+def test_victims_start_from_a_runs_model_on_its_own_base_only(settings, tiny_model, tmp_path):
+    config = settings(tiny_model(), "label")
+    run = scenarios.federate(config, tmp_path / "run")
+
+    def observed(source):
+        model = {"name": "pretrained", "source": source, "lora": 2}
+        weights = run.path / "model.safetensors"
+        victims = VictimsConfig(dataset=config.dataset, model=model, weights=weights)
+        return Observation.load(observe_victims(victims, tmp_path / source.name).observations()[0])
+
+    assert observed(tiny_model()).model(TOKENS).equal(final_model(config, run)(TOKENS))
+    with pytest.raises(InputError, match="base is another"):
+        observed(save_tiny(tmp_path / "bases" / "other", seed=1))
+
+
+def test_a_torch_that_cannot_share_weights_still_runs(settings, tmp_path, monkeypatch):
+    monkeypatch.delattr(torch._C, "_is_cow_tensor")
+    monkeypatch.delattr(torch, "_lazy_clone")
+    run = scenarios.federate(settings(save_tiny(tmp_path / "base", seed=2)), tmp_path / "run")
+    assert replay_error(run, run.observations()[0]) < 1e-3
+
+
+def test_overwriting_a_run_leaves_none_of_its_private_words(settings, tiny_model, tmp_path):
+    config = settings(tiny_model(), rounds=1, max_examples=1, capture={"rounds": [1]}, clients=1)
+    scenarios.audit(scenarios.federate(config, tmp_path).path)
+    assert list(tmp_path.glob("attacks/*/comparison.json"))
+    scenarios.federate(config, tmp_path, overwrite=True)
+    assert not (tmp_path / "attacks").exists()
 
 
 def test_a_base_that_changed_moved_or_is_gone(settings, tmp_path):
