@@ -32,6 +32,11 @@ class Members:
     places: Tensor | None = None
     is_exact: bool = False
 
+    def only(self, kept: Tensor) -> "Members | None":
+        """Those in this mask, if there are any."""
+        places = None if self.places is None else self.places[kept]
+        return Members(self.tokens[kept], places, self.is_exact) if kept.any() else None
+
     def at(self, position: int) -> Tensor:
         if self.places is None:
             return self.tokens

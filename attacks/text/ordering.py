@@ -99,7 +99,7 @@ class Ordering:
         for site in map(torch.cat, zip(*parts, strict=True)):
             wrong, tried = site[: len(decoys)], site[len(decoys) :]
             # The least of a site's spans, as one layer alone may take no error at some tokens.
-            scores.append((tried - wrong.median(0).values).amin(1))
+            scores.append((tried - wrong.nanmedian(0).values).amin(1))
         return torch.stack(scores).mean(0).nan_to_num(0.0)
 
     def _chosen(self, texts: list[Text], scores: Tensor) -> list[int]:

@@ -112,7 +112,11 @@ class _Recovery:
         dictionary = read_dictionary(structure, site) if site and spans else None
         if dictionary is not None:
             members = (members_of(dictionary, span) for span in spans)
-            routes["span"] = max(filter(None, members), key=lambda m: len(m.tokens), default=None)
+            most = max(filter(None, members), key=lambda m: len(m.tokens), default=None)
+            if most is not None and not dictionary.has_positions:
+                # A padding token's row is often zero, and zero lies in every span.
+                most = most.only(structure.table.weight[most.tokens].any(1))
+            routes["span"] = most
         exact = {name: one for name, one in routes.items() if one and one.is_exact}
         if exact:
             # Rows miss no token, and the span tells where each may stand.

@@ -1,8 +1,9 @@
 import pytest
 import torch
+from language_models import tiny_transformer
 from text_victims import attacked, gradient_of, model_of, rows_of, set_of, steps_of, texts_of
 
-from harness import LocalTraining
+from harness import LocalTraining, TextExamples, TextInput
 
 CAUSAL = ["gpt2", "llama"]
 
@@ -61,6 +62,15 @@ def test_an_encoder_gives_the_exact_set_of_tokens(adapter):
     found = attacked(gradient_of(model_of("distilbert", 2, **adapter), examples))
     assert set_of(found.inputs) == set_of(examples.tokens)
     assert found.details["tokens_exact"]
+
+
+def test_a_padding_token_whose_row_is_zero_is_not_found_and_hides_nothing():
+    examples = TextExamples.for_next_token(torch.tensor([[5, 6, 7, 8, 0], [10, 11, 0, -1, -1]]))
+    model = TextInput().callable(tiny_transformer("llama", pad_token_id=2))
+    assert not model.get_input_embeddings().weight[2].any()
+    found = attacked(gradient_of(model, examples))
+    assert_exact(found, examples)
+    assert found.details["verified"]
 
 
 def test_an_encoder_gives_one_text_whole():
