@@ -18,6 +18,7 @@ from ..core.errors import InputError, suggest
 from ..modalities.inputs import Inputs
 from ..models.copying import copy_model
 from ..models.state import tracking_norms, trainable_parameters
+from ..pretrained.calling import by_own_names
 from ..training.local import LocalTraining
 from .files import read_observation, write_observation
 from .message import ObservedMessage
@@ -126,10 +127,10 @@ class Observation(ObservedMessage):
     ) -> "Observation":
         """Observe a FedAvg reply: `training` took the weights of `model` to `after`.
 
-        `after` is a state dict or a module. `statistics=True` grants its buffers. The other
-        arguments are those of `from_gradient`.
+        `after` is a state dict, a module, or an adapter as PEFT saves it. `statistics=True` grants
+        its buffers. The other arguments are those of `from_gradient`.
         """
-        final = after.state_dict() if isinstance(after, nn.Module) else after
+        final = after.state_dict() if isinstance(after, nn.Module) else by_own_names(model, after)
         start = trainable_parameters(model)
         known = model.state_dict()
         like = start | {name: known[name] for name in final if name in known}

@@ -4,7 +4,7 @@ Hooks do it, since a wrapper would change the parameters' names. Any other call 
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,20 @@ def transformer_in(model: nn.Module) -> Any:
     if peft and isinstance(model, peft.PeftModel):
         model = model.get_base_model()
     return model if modeling and isinstance(model, modeling.PreTrainedModel) else None
+
+
+def by_own_names(model: nn.Module, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """PEFT saves an adapter under shorter names than those of its parameters in `model`."""
+    peft = sys.modules.get("peft")
+    if not (peft and isinstance(model, peft.PeftModel)):
+        return state
+    own = model.state_dict()
+    names = {id(tensor): name for name, tensor in own.items()}
+    saved = peft.get_peft_model_state_dict(
+        model, own, model.active_adapter, save_embedding_layers=False
+    )
+    longer = {name: names[id(t)] for name, t in saved.items() if id(t) in names and name not in own}
+    return {longer.get(name, name): tensor for name, tensor in state.items()}
 
 
 def taking_tokens(model: nn.Module) -> nn.Module:

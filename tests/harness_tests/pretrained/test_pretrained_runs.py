@@ -11,7 +11,14 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import scenarios
-from harness import FederationConfig, InputError, Observation, TextExamples, TextInput
+from harness import (
+    FederationConfig,
+    InputError,
+    LocalTraining,
+    Observation,
+    TextExamples,
+    TextInput,
+)
 from harness.core import storage
 from harness.core.sharing import same_memory
 from harness.federation.federation import Federation
@@ -142,6 +149,18 @@ def test_a_users_language_model_needs_no_loss_fn(pad, tmp_path):
     Observation.from_gradient(model, gradient, TextInput(2)).save(tmp_path / "seen")
     seen = Observation.load(tmp_path / "seen", model=model)
     torch.testing.assert_close(seen.replay(TextExamples.for_next_token(TOKENS)), gradient)
+
+
+def test_a_reply_may_be_an_adapter_as_peft_saves_it():
+    import peft
+
+    lora = peft.LoraConfig(task_type="SEQ_CLS")
+    model = peft.get_peft_model(tiny_transformer("llama", classes=2), lora)
+    saved = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    after = {name: weight - 1 for name, weight in saved.items()}
+    seen = Observation.from_weights(model, after, TextInput(), LocalTraining())
+    ones = {name: torch.ones_like(weight) for name, weight in trainable_parameters(model).items()}
+    torch.testing.assert_close(seen.update, ones)
 
 
 def test_victims_start_from_a_runs_model_on_its_own_base_only(settings, tiny_model, tmp_path):
