@@ -29,7 +29,9 @@ class Classifier(nn.Module):
 
     def __init__(self, source: str, pad: int) -> None:
         super().__init__()
-        base = transformers.AutoModel.from_pretrained(source, use_safetensors=True)
+        base = transformers.AutoModel.from_pretrained(
+            source, use_safetensors=True, trust_remote_code=False
+        )
         lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         self.encoder, self.pad = peft.get_peft_model(base, lora), pad
         self.head = nn.Linear(base.config.hidden_size, WAYS, bias=False)
@@ -74,7 +76,7 @@ def train_and_test(file: Path, source: str, iterations: int, test_tasks: int, se
     unseen, validation, seen = intents[:fifth], intents[fifth : 2 * fifth], intents[2 * fifth :]
 
     torch.manual_seed(seed)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     model = Classifier(source, tokenizer.pad_token_id).eval()  # Without dropout.
 
     # The rate is the one that suits the unadapted start best, so that the comparison is fair.
