@@ -13,6 +13,7 @@ from harness.observation import Observation
 from meta import Params
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
+from ..effort import Effort
 from ..ignored import left_for_time, undeclared_stages, unused_attachments
 from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
@@ -20,7 +21,6 @@ from .client.verification import Verifier
 from .client.victim import class_count, feature_count, granted_labels
 from .dense.model import DenseModel, Guess
 from .edges.relaxed import random_guess, symmetric, within_simplex
-from .effort import Effort
 from .row_space import read_row_space
 from .size import check_size
 

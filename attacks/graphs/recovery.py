@@ -14,6 +14,7 @@ from harness.tasks.task import IGNORED
 
 from ..attack import ATTACKS, Attack, Budget, Reconstruction
 from ..distortion import distortion_of
+from ..effort import Effort
 from ..ignored import left_for_time, undeclared_stages, unused_attachments, unused_tensors
 from ..steps import replayable
 from .client.evidence import Evidence, read_evidence
@@ -28,7 +29,6 @@ from .client.victim import (
 from .dense.layers import UnsupportedModelError
 from .edges.attempts import Attempts
 from .edges.structure import from_span, from_sparse
-from .effort import Effort
 from .nodes.features import Features, recover_features
 from .row_space import RowSpace, read_row_space
 from .size import check_size

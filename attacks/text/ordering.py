@@ -13,7 +13,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from ..graphs.effort import Stop
+from ..effort import Stop
 from .members import Members
 from .prefixes import prefixes_for
 from .spans import Span, sketched

@@ -15,7 +15,7 @@ from scipy.stats import chi2
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..graphs.effort import Stop
+from ..effort import Stop
 from .dictionary import Dictionary
 from .members import Members
 from .spans import Span

@@ -13,7 +13,7 @@ from harness.modalities.text.inputs import TextInput
 from harness.observation import Observation
 
 from ..attack import ATTACKS, UNKNOWN_LABEL, Attack, Budget, Reconstruction
-from ..graphs.effort import Effort, Stop
+from ..effort import Effort, Stop
 from ..ignored import undeclared_stages, unused_attachments, unused_tensors
 from ..steps import check_steps
 from .dictionary import read_dictionary

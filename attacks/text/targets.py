@@ -14,7 +14,7 @@ from torch.nn.functional import normalize
 
 from harness.observation import Observation
 
-from ..graphs.effort import Stop
+from ..effort import Stop
 from ..images.errors import errors_under
 from ..images.targets import is_cross_entropy
 from ..layers.task_targets import targets_for

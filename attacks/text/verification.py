@@ -17,7 +17,7 @@ from harness.tasks.task import IGNORED
 from meta.params import LossFunction
 
 from ..distortion import distortion_of
-from ..graphs.effort import Stop
+from ..effort import Stop
 from ..steps import is_linear, step_count
 from .rows import head_name
 from .spans import Gradients

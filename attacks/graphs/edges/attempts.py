@@ -12,11 +12,11 @@ from harness.core.randomness import torch_stream
 from harness.observation import Observation
 from harness.tasks.task import IGNORED
 
+from ...effort import Effort
 from ..client.evidence import Evidence
 from ..client.verification import Verifier
 from ..client.victim import class_count, has_dropout
 from ..dense.model import DenseModel, Guess, one_hot
-from ..effort import Effort
 from ..nodes.features import scalings
 from .mismatch import SOLVED, Mismatch
 from .neighbourhoods import Settled, settle

@@ -15,8 +15,8 @@ from torch.nn.functional import normalize, pad
 
 from meta import Params
 
+from ...effort import Effort
 from ..dense.model import DenseModel
-from ..effort import Effort
 
 _MOST_SETS = 3000
 _MOST_CHOICES = 5e6

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...effort import Effort
 from ..dense.model import Guess
-from ..effort import Effort
 from .mismatch import Mismatch
 from .neighbourhoods import Settled
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...effort import Effort
 from ..dense.hidden import HiddenSpan
 from ..dense.model import Guess
-from ..effort import Effort
 from .mismatch import SOLVED, Mismatch
 from .neighbourhoods import Settled
 

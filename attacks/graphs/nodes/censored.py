@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 from scipy.optimize import nnls
 
-from ..effort import Stop
+from ...effort import Stop
 from .sparse_basis import sparse_basis
 
 _PROOF = 3

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..effort import Stop
+from ...effort import Stop
 from ..row_space import RowSpace
 from .censored import decode_censored
 from .peeling import completed, peel

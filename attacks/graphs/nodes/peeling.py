@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 from scipy.optimize import nnls
 
-from ..effort import Stop
+from ...effort import Stop
 
 _ROUNDS = 12
 _MOST_NODES = 256

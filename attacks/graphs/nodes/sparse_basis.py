@@ -4,7 +4,7 @@ import numpy as np
 from scipy.linalg import qr
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from ..effort import Stop
+from ...effort import Stop
 
 _SWEEPS = 4
 

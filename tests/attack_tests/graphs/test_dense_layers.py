@@ -5,13 +5,13 @@ from graph_victims import CLASSES, WORDS, Stack, observe, observe_training, priv
 from torch_geometric import nn as pyg
 
 from attacks.attack import Budget
+from attacks.effort import Effort
 from attacks.graphs.client.evidence import read_evidence
 from attacks.graphs.dense.kinks import SoftKinks
 from attacks.graphs.dense.layers import UnsupportedModelError, Wiring, swap_layers
 from attacks.graphs.dense.model import DenseModel, Guess, one_hot
 from attacks.graphs.edges.attempts import Attempts, _mended
 from attacks.graphs.edges.mismatch import SOLVED, Mismatch
-from attacks.graphs.effort import Effort
 from harness.modalities.graphs.gat import GAT
 from harness.tasks.task import IGNORED
 from harness.training.local import LocalTraining

@@ -4,10 +4,10 @@ from graph_victims import CLASSES, WORDS, Stack, observe, private_graph
 from torch_geometric import nn as pyg
 
 from attacks.attack import Budget
+from attacks.effort import Effort
 from attacks.graphs.client.evidence import read_evidence
 from attacks.graphs.dense.model import DenseModel
 from attacks.graphs.edges.neighbourhoods import settle
-from attacks.graphs.effort import Effort
 from harness.channel.channel import Channel
 from harness.modalities.graphs.gat import GAT
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..attack import Budget
+from .attack import Budget
 
 Stop = Callable[[float], bool]
 """Is told the nominal seconds of a piece of work, and says whether to stop."""
