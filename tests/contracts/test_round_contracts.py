@@ -26,6 +26,7 @@ BATCHES = {
     "binary": (torch.randn(6, 1), torch.arange(6) % 2),
     "multilabel": (torch.randn(6, 3), torch.eye(3).repeat(2, 1)),
     "regression": (torch.randn(6, 1), torch.arange(6.0)),
+    "next-token": (torch.randn(6, 4, 5), torch.arange(24).view(6, 4) % 5),
 }
 
 
