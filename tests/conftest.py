@@ -1,3 +1,4 @@
+import importlib
 import os
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,43 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # No test waits on the hub. They read its ca
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        help="Where the tests marked `device` run: cuda, mps, or gpu for the stand-in, "
+        "whose module standin_gpu must be on the path. Without it they skip.",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "device: uses the `device` fixture, which --device sets")
+    name = config.getoption("--device")
+    if name is None:
+        return
+    try:
+        if name.partition(":")[0] == "gpu":
+            importlib.import_module("standin_gpu")
+        torch.zeros(1, device=name).cpu()
+    except Exception as error:  # A device that is asked for and absent must not pass as skips.
+        reason = str(error).partition("\n")[0]
+        raise pytest.UsageError(f"--device={name} cannot be used here: {reason}") from None
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "device" in getattr(item, "fixturenames", ()):
+            item.add_marker("device")
+            if config.getoption("--device") is None:
+                item.add_marker(pytest.mark.skip(reason="needs --device"))
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    """What --device names, with its index, so that it equals a tensor's `device`."""
+    return torch.zeros(1, device=request.config.getoption("--device")).device
 
 
 @pytest.fixture(autouse=True)
