@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..forward import functional_forward
+from ..inputs import forward_on
 from ..ops.batch_norm import by_batch_statistics, by_running_statistics, normalizing_with
 from ..ops.dispatch import map_tasks
 from ..ops.layout import free_layout
@@ -31,7 +31,7 @@ class TaskLoss:
         self.loss_fn = loss_fn
         self.chunk = chunk
         self.batch_norm = batch_norm
-        self._forward = partial(functional_forward, model)
+        self._forward = partial(forward_on, model)
 
     def __call__(self, params: Params, batch: Batch) -> Params:
         return gradient(lambda free: self.loss(free, batch), params)
