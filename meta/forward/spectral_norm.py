@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from ..ops.checkpoint import recording_checkpoint
+from ..internals.autograd import recording_checkpoint
 
 
 class SpectralNormParametrization(_SpectralNorm):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..internals.kernels import reference_attention
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -23,10 +25,7 @@ def scaled_dot_product_attention(
         # The flash kernel applies both, while the reference kernel takes one or the other.
         ahead = torch.ones(query.shape[-2], key.shape[-2], dtype=torch.bool, device=query.device)
         attn_mask, is_causal = torch.where(ahead.triu(1), -torch.inf, attn_mask), False
-    # Called directly, because `sdpa_kernel` would choose the kernel for every thread.
-    return torch._scaled_dot_product_attention_math(
-        query, key, value, attn_mask, dropout_p, is_causal, **options
-    )[0]
+    return reference_attention(query, key, value, attn_mask, dropout_p, is_causal, **options)
 
 
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {

@@ -9,9 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..internals import transforms_active
+from ..internals.kernels import native_batch_norm
 from . import batch_norm_derivatives as derivatives
 from . import dispatch
-from .batch_norm_derivatives import moments, values_per_channel
+from .batch_norm_derivatives import moments, suits_kernels, values_per_channel
 
 Normalizer = Callable[
     [Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, float, float], Tensor
@@ -36,7 +38,7 @@ def normalize(
 ) -> Tensor:
     """BatchNorm by given statistics, which may themselves be differentiated."""
     _require_channels(input, mean, var, weight, bias)
-    if not (mean.requires_grad or var.requires_grad) and dispatch.is_plain(
+    if not (mean.requires_grad or var.requires_grad) and suits_kernels(
         input, mean, var, weight, bias
     ):
         return derivatives.fixed_norm(input, weight, bias, mean, var, eps)
@@ -61,7 +63,7 @@ def by_batch_statistics(
     count = values_per_channel(input)
     if count == 0:
         return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
-    if dispatch.is_plain(input, running_mean, running_var, weight, bias):
+    if suits_kernels(input, running_mean, running_var, weight, bias):
         if dispatch.expects_first_order():
             return F.batch_norm(input, running_mean, running_var, weight, bias, True, momentum, eps)
         tensors = map(dispatch.non_leaf, (input, weight, bias))
@@ -127,12 +129,12 @@ def _torch_batch_norm(
 
 def _native_batch_norm(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     # Elsewhere the kernel is right or raises, and the Functions here are built on it.
-    if torch._C._are_functorch_transforms_active():
+    if transforms_active():
         raise RuntimeError(
             "Under torch.func, torch.native_batch_norm can have a wrong second derivative. "
             "Call F.batch_norm instead."
         )
-    return torch.native_batch_norm(input, *args, **kwargs)
+    return native_batch_norm(input, *args, **kwargs)
 
 
 def _require_channels(input: Tensor, *vectors: Tensor | None) -> None:
@@ -146,5 +148,5 @@ def _require_channels(input: Tensor, *vectors: Tensor | None) -> None:
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.batch_norm: batch_norm,
     torch.batch_norm: _torch_batch_norm,
-    torch.native_batch_norm: _native_batch_norm,
+    native_batch_norm: _native_batch_norm,
 }

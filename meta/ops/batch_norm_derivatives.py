@@ -5,7 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..internals.kernels import batch_norm_backward, has_batch_norm_kernels, native_batch_norm
 from . import dispatch
+
+
+def suits_kernels(input: Tensor, *others: Tensor | None) -> bool:
+    """Whether `TrainNorm` and `fixed_norm` can take these tensors."""
+    return dispatch.is_plain(input, *others) and has_batch_norm_kernels(input.device)
 
 
 class TrainNorm(torch.autograd.Function):
@@ -21,9 +27,7 @@ class TrainNorm(torch.autograd.Function):
         momentum: float,
         eps: float,
     ) -> Tensor:
-        output, mean, invstd = torch.native_batch_norm(
-            input, weight, bias, *running, True, momentum, eps
-        )
+        output, mean, invstd = native_batch_norm(input, weight, bias, *running, True, momentum, eps)
         ctx.save_for_backward(input, weight, mean, invstd)
         ctx.eps, ctx.has_bias = eps, bias is not None
         return output
@@ -103,7 +107,7 @@ def fixed_norm(
 ) -> Tensor:
     """BatchNorm of plain tensors by constant statistics."""
     if not dispatch.is_tracked(input, weight, bias):
-        return torch.native_batch_norm(input, weight, bias, mean, var, False, 0.0, eps)[0]
+        return native_batch_norm(input, weight, bias, mean, var, False, 0.0, eps)[0]
     return _FixedNorm.apply(*map(dispatch.non_leaf, (input, weight, bias)), (mean, var), eps)
 
 
@@ -121,7 +125,7 @@ class _FixedNorm(torch.autograd.Function):
         # New tensors, since a later train-mode call may update the statistics in place.
         ctx.save_for_backward(input, weight, mean.clone(), (var + eps).rsqrt_())
         ctx.has_bias = bias is not None
-        return torch.native_batch_norm(input, weight, bias, mean, var, False, 0.0, eps)[0]
+        return native_batch_norm(input, weight, bias, mean, var, False, 0.0, eps)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -146,7 +150,7 @@ class _FixedNorm(torch.autograd.Function):
 def _stock_gradients(
     grad: Tensor, input: Tensor, weight: Tensor, mean: Tensor, invstd: Tensor, mask: list[bool]
 ) -> tuple[Tensor, ...]:
-    return torch.ops.aten.native_batch_norm_backward.default(
+    return batch_norm_backward(
         _like(input, grad), input, weight, None, None, mean, invstd, True, 0.0, mask
     )
 
@@ -185,7 +189,7 @@ def scale_and_shift(input: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """`input * scale + shift`, with a scale and a shift for each channel."""
     if dispatch.is_vmapped(input) and input.dim() > 2:
         return dispatch.as_channels(lambda _, *args: scale_and_shift(*args), input, scale, shift)
-    if dispatch.is_plain(input, scale, shift):
+    if suits_kernels(input, scale, shift):
         # The BatchNorm kernel is vectorised in every layout, which a broadcast addcmul is not.
         return fixed_norm(input, scale, shift, torch.zeros_like(scale), torch.ones_like(scale), 0.0)
     return torch.addcmul(_per_channel(shift, input), input, _per_channel(scale, input))

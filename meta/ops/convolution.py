@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..internals.kernels import convolution_backward, has_convolution_backward
 from . import dispatch
 from .layout import is_layout_free
 
@@ -102,9 +103,7 @@ def _gradients(
 def _stock_gradients(
     grad: Tensor, input: Tensor, weight: Tensor, geometry: _Geometry, mask: list[bool]
 ) -> Gradients:
-    found = torch.ops.aten.convolution_backward.default(
-        grad, input, weight, [len(weight)], *geometry, mask
-    )
+    found = convolution_backward(grad, input, weight, [len(weight)], *geometry, mask)
     # Some kernels return the weight's gradient unasked, beside the bias's.
     by_input, by_weight, by_bias = (
         x if asked else None for x, asked in zip(found, mask, strict=True)
@@ -141,7 +140,7 @@ def _convolution(
         if is_costly and dispatch.is_plain(input, weight, bias):
             steps, spread = per_axis(stride, rank), per_axis(dilation, rank)
             margin = _margin(padding, weight.shape[2:], steps, spread)
-            if margin is not None:
+            if margin is not None and has_convolution_backward(input.device):
                 geometry = _Geometry(steps, margin, spread, False, [0] * rank, groups)
                 return _convolve(input, weight, bias, geometry)
     return stock(input, weight, bias, stride, padding, dilation, groups)

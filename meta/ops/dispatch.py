@@ -1,4 +1,4 @@
-"""What the fast operations ask of autograd and `vmap`. Much of it is private to torch."""
+"""What the fast operations ask of autograd and `vmap`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _functorch
-from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
-from torch.autograd import forward_ad
-from torch.utils import _pytree as pytree
+from torch.autograd.forward_ad import unpack_dual
+
+from ..internals import pytree
+from ..internals.autograd import may_execute
+from ..internals.transforms import as_stacks as as_stacks
+from ..internals.transforms import is_vmapped as is_vmapped
+from ..internals.transforms import transforms_active, vmap
+from ..internals.transforms import unwrapped as unwrapped
 
 _first_order: ContextVar[bool] = ContextVar("first_order", default=False)
 
@@ -41,10 +45,10 @@ def repays_overhead(input: Tensor) -> bool:
 def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     """Whether these are dense tensors of one real type that only reverse-mode autograd watches."""
     if (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        transforms_active()
         or torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
+        or first.is_meta
+        or _is_autocast_on(first.device.type)
         or first.dtype not in (torch.float32, torch.float64)
         or first.layout != torch.strided
         or first.is_nested
@@ -54,10 +58,24 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
     return all(
         type(x) in (Tensor, nn.Parameter)
         and x.dtype == first.dtype
-        and not _functorch.is_legacy_batchedtensor(x)
+        and _has_storage(x)
+        and unpack_dual(x).tangent is None
         for x in (first, *others)
         if x is not None
     )
+
+
+def _is_autocast_on(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def _has_storage(tensor: Tensor) -> bool:
+    """False for the batches of `torch.autograd.grad(is_grads_batched=True)`."""
+    try:
+        tensor.untyped_storage()
+    except RuntimeError:
+        return False
+    return True
 
 
 def is_tracked(*tensors: Tensor | None) -> bool:
@@ -77,23 +95,7 @@ def wanted(ctx: Any, *given: bool) -> list[bool]:
     """
     nodes = (node for node, _ in ctx.next_functions)
     found = [next(nodes) if is_tensor else None for is_tensor in given]
-    return [node is not None and torch._C._will_engine_execute_node(node) for node in found]
-
-
-def unwrapped(tensor: Tensor) -> Tensor:
-    """The plain tensor inside the wrappers of `torch.func`."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor
-
-
-def is_vmapped(tensor: Tensor) -> bool:
-    """Whether the innermost transform is a `vmap` over `tensor`."""
-    return (
-        not torch.compiler.is_compiling()
-        and _functorch.is_batchedtensor(tensor)
-        and _functorch.maybe_get_level(tensor) == _functorch.maybe_current_level()
-    )
+    return [may_execute(node) for node in found]
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
@@ -118,27 +120,7 @@ def map_tasks(function: Callable[..., Any], tasks: int, args: Any) -> Any:
 
     On a small model, `torch.vmap` spends a fifth of a meta-step checking its arguments.
     """
-    lazy_load_decompositions()
-    with vmap_increment_nesting(tasks, "different") as level:
-        outputs = function(*map_tensors(lambda x: _functorch._add_batch_dim(x, 0, level), args))
-        return map_tensors(lambda x: _functorch._remove_batch_dim(x, level, tasks, 0), outputs)
-
-
-def as_stacks(operation: Callable[..., Tensor], *tensors: Tensor | None, dim: int = 0) -> Tensor:
-    """Run a vmapped operation as one plain call on tensors that lead with the task dimension.
-
-    The first tensor must be vmapped. The output has its tasks along `dim`.
-    """
-    level = _functorch.current_level()
-    found = [x if x is None else _functorch._unwrap_batched(x, level) for x in tensors]
-    transform = _functorch.pop_dynamic_layer_stack()
-    try:
-        first: Any = found[0]
-        tasks = first[0].shape[first[1]]
-        output = operation(*(x and _tasks_first(*x, tasks) for x in found))
-    finally:
-        _functorch.push_dynamic_layer_stack(transform)
-    return _functorch._add_batch_dim(output, dim, level)
+    return vmap(function, tasks, args, map_tensors)
 
 
 def as_channels(
@@ -156,12 +138,6 @@ def as_channels(
         return output.unflatten(1, (len(input), -1))
 
     return as_stacks(merged, input, *per_channel, dim=1)
-
-
-def _tasks_first(tensor: Tensor, dim: int | None, tasks: int) -> Tensor:
-    if dim is None:
-        return tensor.expand(tasks, *tensor.shape)
-    return tensor.movedim(dim, 0) if dim else tensor
 
 
 def _flatten_tasks(stack: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .dispatch import unwrapped
+from ..internals import unwrapped, version_of
+from ..internals.tensors import counts_writes
 
 _watched: ContextVar[list[tuple[Tensor, int]] | None] = ContextVar("watched", default=None)
 
@@ -22,12 +23,12 @@ def free_layout() -> Iterator[None]:
     it then writes to either, this raises on exit, and the caller must run it plainly.
     """
     watched: list[tuple[Tensor, int]] = []
-    token = _watched.set(watched)
+    token = _watched.set(watched if counts_writes() else None)
     try:
         yield
     finally:
         _watched.reset(token)
-    if any(tensor._version != version for tensor, version in watched):
+    if any(version_of(tensor) != version for tensor, version in watched):
         raise RuntimeError("The model writes through a view, which needs the standard layout.")
 
 
@@ -52,7 +53,7 @@ def _view_or_copy(
     if watched is not None:
         source, result = unwrapped(input), unwrapped(output)
         if source.untyped_storage() is not result.untyped_storage():
-            watched += [(source, source._version), (result, result._version)]
+            watched += [(source, version_of(source)), (result, version_of(result))]
     return output
 
 

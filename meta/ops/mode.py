@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
+from ..internals.autograd import recording_checkpoint, wrap_recomputation
+from ..internals.kernels import run_body
 from . import (
     activation,
     attention,
@@ -20,7 +22,6 @@ from . import (
     pooling,
     transposed_convolution,
 )
-from .checkpoint import recording_checkpoint
 
 _REPLACEMENTS = batch_norm.REPLACEMENTS | convolution.REPLACEMENTS | pooling.REPLACEMENTS
 _REPLACEMENTS |= layout.REPLACEMENTS | linear.REPLACEMENTS
@@ -49,15 +50,13 @@ class SmoothOps(TorchFunctionMode):
             self._extend_to_recomputation()
             # A mode is off inside the function that it handles, and this one calls attention.
             with SmoothOps():
-                return redispatch_function(func, types, args, kwargs)
+                return run_body(func, types, args, kwargs)
         return func(*args, **kwargs)
 
     def _extend_to_recomputation(self) -> None:
         checkpoint = recording_checkpoint()
-        if checkpoint is None or checkpoint is self._enclosing_checkpoint:
-            return
-        if not isinstance(checkpoint.recompute_fn, _Recompute):
-            checkpoint.recompute_fn = _Recompute(checkpoint.recompute_fn, copy_context())
+        if checkpoint is not None and checkpoint is not self._enclosing_checkpoint:
+            wrap_recomputation(checkpoint, _Recompute, copy_context())
 
 
 @dataclass(frozen=True)

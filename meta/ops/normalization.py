@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..internals import kernels
+
 
 def layer_norm(
     input: Tensor,
@@ -29,7 +31,7 @@ def layer_norm(
 
 
 def native_layer_norm(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    return layer_norm(*args, **kwargs), *torch.native_layer_norm(*args, **kwargs)[1:]
+    return layer_norm(*args, **kwargs), *kernels.native_layer_norm(*args, **kwargs)[1:]
 
 
 def instance_norm(
@@ -90,8 +92,8 @@ def _at_least_float32(value: Tensor) -> Tensor:
 REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.layer_norm: layer_norm,
     torch.layer_norm: layer_norm,
-    torch.native_layer_norm: native_layer_norm,
+    kernels.native_layer_norm: native_layer_norm,
     F.instance_norm: instance_norm,
     torch.instance_norm: torch_instance_norm,
-    torch._weight_norm: weight_norm,
+    kernels.weight_norm: weight_norm,
 }
