@@ -10,6 +10,8 @@ from itertools import repeat
 import torch
 from torch import Tensor, nn
 
+from .inputs import forward_on
+from .internals import transforms_active
 from .loop import adapt
 from .monkey import MetaMonkey
 from .ops.dispatch import expecting_first_order
@@ -25,7 +27,7 @@ def gradient(objective: Callable[[Params], Tensor], params: Params) -> Params:
     """
     if not params:
         return {}
-    if torch._C._are_functorch_transforms_active():
+    if transforms_active():
         return torch.func.grad(objective)(params)
     if torch.is_inference_mode_enabled():
         raise RuntimeError(
@@ -67,9 +69,13 @@ class LossGradient:
         self._fixed = {name for name, parameter in named if not parameter.requires_grad}
         self._fixed |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
 
+    @property
+    def model(self) -> nn.Module:
+        return self.monkey.net
+
     def loss(self, params: Params, batch: Batch) -> Tensor:
         inputs, targets = batch
-        return self.loss_fn(self.monkey(inputs, params, buffers=self.buffers), targets)
+        return self.loss_fn(forward_on(self.model, params, inputs, self.buffers), targets)
 
     def trainable(self, params: Params) -> Params:
         return {name: value for name, value in params.items() if name not in self._fixed}
@@ -94,12 +100,20 @@ class MAMLGradient:
     """
 
     def __init__(
-        self, inner: LossGradient, optimizer: Optimizer, steps: int = 1, first_order: bool = False
+        self,
+        inner: LossGradient,
+        optimizer: Optimizer | torch.optim.Optimizer,
+        steps: int = 1,
+        first_order: bool = False,
     ) -> None:
         self.inner = inner
         self.optimizer = optimizer
         self.steps = steps
         self.first_order = first_order
+
+    @property
+    def model(self) -> nn.Module:
+        return self.inner.model
 
     def __call__(self, params: Params, batch: tuple[Batch, Batch]) -> Params:
         support, query = batch

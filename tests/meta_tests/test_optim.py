@@ -1,6 +1,7 @@
 """Each differentiable optimizer against its reference, step for step."""
 
 import math
+import pickle
 from functools import partial
 
 import pytest
@@ -28,11 +29,33 @@ TWINS = [
     (optim.Adagrad, torch.optim.Adagrad, {"weight_decay": 0.1}),
     (optim.RMSprop, torch.optim.RMSprop, {}),
     (optim.RMSprop, torch.optim.RMSprop, {"alpha": 0.9, "momentum": 0.5, "weight_decay": 0.1}),
+    (optim.SGD, torch.optim.SGD, {"momentum": 0.9, "dampening": 0.3}),
+    (optim.Adam, torch.optim.Adam, {"betas": (0.5, 0.6), "amsgrad": True}),
+    (optim.AdamW, torch.optim.AdamW, {"betas": (0.5, 0.6), "amsgrad": True}),
+    (optim.Adagrad, torch.optim.Adagrad, {"lr_decay": 0.3, "initial_accumulator_value": 0.2}),
+    (optim.RMSprop, torch.optim.RMSprop, {"alpha": 0.8, "centered": True, "momentum": 0.5}),
+    (optim.Adadelta, torch.optim.Adadelta, {}),
+    (optim.Adadelta, torch.optim.Adadelta, {"rho": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+    (optim.Adamax, torch.optim.Adamax, {}),
+    (optim.Adamax, torch.optim.Adamax, {"betas": (0.5, 0.8), "eps": 0.01, "weight_decay": 0.1}),
+    (optim.ASGD, torch.optim.ASGD, {}),
+    (optim.ASGD, torch.optim.ASGD, {"lambd": 0.5, "alpha": 0.6, "t0": 2, "weight_decay": 0.1}),
+    (optim.NAdam, torch.optim.NAdam, {}),
+    (optim.NAdam, torch.optim.NAdam, {"momentum_decay": 0.5, "eps": 0.01, "weight_decay": 0.1}),
+    (optim.NAdam, torch.optim.NAdam, {"weight_decay": 0.1, "decoupled_weight_decay": True}),
     (optim.Adafactor, adafactor, {}),
     (optim.Adafactor, adafactor, {"weight_decay": 0.1, "clip_threshold": 0.5, "decay_rate": -0.5}),
 ]
 twins = pytest.mark.parametrize(("ours", "reference", "settings"), TWINS)
 SHAPES = {"scalar": (), "vector": (3,), "matrix": (3, 4), "kernel": (2, 3, 2, 2)}
+
+
+@pytest.fixture
+def in_float64():
+    """Torch keeps ASGD's and NAdam's running numbers in the default dtype."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 def draw(seed):
@@ -41,7 +64,7 @@ def draw(seed):
 
 
 @twins
-def test_follows_its_reference(ours, reference, settings):
+def test_follows_its_reference(ours, reference, settings, in_float64):
     params, optimizer = draw(0), ours(0.05, **settings)
     expected = {name: nn.Parameter(value.clone()) for name, value in params.items()}
     stepper, state = reference(expected.values(), lr=0.05, **settings), optimizer.init(params)
@@ -102,6 +125,13 @@ def test_a_step_changes_none_of_its_arguments(ours, reference, settings):
         (partial(optim.SGD, {"w": math.inf}), "lr"),
         (partial(optim.SGD, 0.1, nesterov=True), "momentum"),
         (partial(optim.Adam, 0.1, betas=(0.9, 1.0)), "betas"),
+        (partial(optim.SGD, 0.1, dampening=0.5), "dampening"),
+        (partial(optim.SGD, 0.1, momentum=0.9, nesterov=True, dampening=0.5), "dampening"),
+        (partial(optim.Adamax, 0.1, betas=(0.9,)), "betas"),
+        (partial(optim.NAdam, 0.1, momentum_decay=-1), "momentum_decay"),
+        (partial(optim.Adadelta, 0.1, rho=1.5), "rho"),
+        (partial(optim.ASGD, 0.1, lambd=math.nan), "lambd"),
+        (partial(optim.Adagrad, 0.1, lr_decay=-1), "lr_decay"),
         (partial(optim.Adagrad, 0.1, eps=0), "eps"),
         (partial(optim.AdamW, 0.1, weight_decay=-1), "weight_decay"),
     ],
@@ -109,6 +139,33 @@ def test_a_step_changes_none_of_its_arguments(ours, reference, settings):
 def test_bad_settings_are_refused_by_name(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+def test_asgd_keeps_torchs_average_and_differentiates_it_by_t0(in_float64):
+    def average(t0):
+        optimizer, start = optim.ASGD(0.1, t0=t0), {"w": torch.ones(2)}
+        _, state = meta.adapt(lambda p, _: p, start, range(7), optimizer, return_state=True)
+        return state["w"]["average"]
+
+    weight = nn.Parameter(torch.ones(2))
+    reference = torch.optim.ASGD([weight], 0.1, t0=2.5)
+    for _ in range(7):
+        weight.grad = weight.detach().clone()
+        reference.step()
+    torch.testing.assert_close(average(2.5), reference.state[weight]["ax"])
+    assert torch.autograd.gradcheck(average, torch.tensor(2.5, requires_grad=True))
+
+
+def test_a_pickle_of_the_release_opens_and_steps():
+    stored = (
+        b"ccopy_reg\n_reconstructor\n(cmeta.optim\nAdagrad\nc__builtin__\nobject\nNtR"
+        b"(dVlr\nF0.1\nsVweight_decay\nF0.0\nsVeps\nF1e-10\nsb."
+    )
+    old, new = (
+        meta.adapt(lambda params, _: params, draw(0), range(2), optimizer)
+        for optimizer in (pickle.loads(stored), optim.Adagrad(0.1))
+    )
+    torch.testing.assert_close(old, new, rtol=0, atol=0)
 
 
 def test_a_missing_rate_is_named():
