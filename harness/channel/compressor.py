@@ -65,11 +65,7 @@ class Compressor(Stage):
 
     def check_all(self, encoded: Mapping[str, Encoded]) -> None:
         """Extend this to check across tensors."""
-        for name, item in encoded.items():
-            try:
-                self.check(item)
-            except Exception as error:
-                raise PayloadError(f"The payload's {name!r} is corrupt. {error}") from error
+        self._check_each(encoded)
 
     def check_error_feedback(self) -> None:
         """Raise `InputError` if a residual would grow without bound under these settings."""
@@ -145,6 +141,47 @@ class Compressor(Stage):
         contents = self._read(payload, like)
         return ((name, self._rebuild(name, contents[name], target)) for name in like or contents)
 
+    def decompress_from_state_dict(
+        self, state_dict: Mapping[str, Tensor]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Each `(name, tensor)` of a payload in memory, rebuilt when it is asked for."""
+        return self.decompress_lazily(_in_memory(state_dict))
+
+    def decompress_module_from_state_dict(
+        self, prefix: str, state_dict: Mapping[str, Tensor]
+    ) -> Params:
+        """One module's tensors, under their full names. No other module's are read or checked.
+
+        Args:
+            prefix: The module's path in the model, such as "layer1.0". Its submodules are included.
+            state_dict: What `compress` returned, or its entries for this module. Keep the entry
+                ":compressor" among them to have the compressor and its settings checked.
+        """
+        if not isinstance(prefix, str):
+            raise InputError(f"prefix must be a module's path, not a {type(prefix).__name__}.")
+        start = f"{prefix.removesuffix('.')}." if prefix else ""
+        entries = {key: value for key, value in _in_memory(state_dict).items() if key != SIGNATURE}
+        own = {key: value for key, value in entries.items() if str(key).startswith(start)}
+        if entries and not own:
+            raise PayloadError(
+                f"The payload has no tensor of the module {prefix!r}. "
+                f"Its first entry is {next(iter(entries))!r}."
+            )
+        if SIGNATURE in state_dict or len(own) < len(entries):
+            self._check_signature(state_dict.get(SIGNATURE))
+        contents = self._gathered(own, None)
+        # A check across tensors, such as the count of a global top-k, holds only for all of them.
+        is_whole = not prefix and SIGNATURE in state_dict
+        (self.check_all if is_whole else self._check_each)(_only_encoded(contents))
+        return {name: self._rebuild(name, item, None) for name, item in contents.items()}
+
+    def _check_each(self, encoded: Mapping[str, Encoded]) -> None:
+        for name, item in encoded.items():
+            try:
+                self.check(item)
+            except Exception as error:
+                raise PayloadError(f"The payload's {name!r} is corrupt. {error}") from error
+
     def _signature(self) -> bytes:
         if self.lossless:
             return b""
@@ -168,13 +205,19 @@ class Compressor(Stage):
     def _read(self, payload: Source, like: Mapping[str, Tensor] | None) -> Contents:
         tensors = _tensors_of(payload)
         self._check_signature(tensors.get(SIGNATURE))
+        contents = self._gathered(tensors, like)
+        self.check_all(_only_encoded(contents))
+        return contents
+
+    def _gathered(
+        self, tensors: Mapping[str, Tensor], like: Mapping[str, Tensor] | None
+    ) -> Contents:
         contents = gather(tensors, self.compression_param_names)
         check_declared(contents, like)
         if like is not None or not self.lossless:
             for key in sorted(tensors):  # safetensors gives them in a random order.
                 if not is_finite(tensors[key]):
                     raise PayloadError(f"{key!r} holds NaN or infinity.")
-        self.check_all(_only_encoded(contents))
         return contents
 
     def _check_signature(self, signature: Tensor | None) -> None:
@@ -228,6 +271,15 @@ def _tensors_of(payload: Source) -> Mapping[str, Tensor]:
     if isinstance(payload, str | PathLike):
         return load_payload(payload)
     raise PayloadError(f"A payload is tensors, bytes or a path, not a {type(payload).__name__}.")
+
+
+def _in_memory(state_dict: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    if not isinstance(state_dict, Mapping):
+        raise PayloadError(
+            f"state_dict must be tensors by name, not a {type(state_dict).__name__}. "
+            "Use decompress for bytes or a path."
+        )
+    return state_dict
 
 
 def _only_encoded(contents: Contents) -> dict[str, Encoded]:

@@ -52,6 +52,23 @@ def check_compressor(compressor: Compressor) -> None:
         return imitate
 
     _check_stage(compressor, Channel(compressor=compressor), stand_in)
+    _check_parts_of_a_payload(compressor)
+
+
+def _check_parts_of_a_payload(compressor: Compressor) -> None:
+    generator = torch_stream(0, "contract")
+    update = {f"{n}.weight": torch.randn(100, 100, generator=generator) for n in ("fc", "fc2")}
+    payload = compressor.compress(update, generator)
+    whole = compressor.decompress(payload)
+    promise(
+        alike(dict(compressor.decompress_from_state_dict(payload)), whole),
+        "decompress_from_state_dict must yield what decompress returns.",
+    )
+    module = compressor.decompress_module_from_state_dict("fc", payload)
+    promise(
+        alike(module, {"fc.weight": whole["fc.weight"]}),
+        "decompress_module_from_state_dict must return that module's part of what decompress does.",
+    )
 
 
 def _has_stand_in(compressor: Compressor) -> bool:

@@ -129,6 +129,47 @@ def test_a_saved_payload_is_safetensors_and_opens_onto_a_device(compressor, tmp_
         compressor.decompress(path, device="abacus")
 
 
+def modules():
+    names = "fc1.weight", "fc1.inner.weight", "fc10.weight", "head.weight"
+    return {name: torch.randn(9, 8) for name in names} | {"fc1.count": torch.tensor(3)}
+
+
+def test_a_state_dict_is_rebuilt_pair_by_pair(compressor):
+    payload = compressor.compress(modules())
+    pairs = compressor.decompress_from_state_dict(payload)
+    found = dict([next(pairs), *pairs])
+    torch.testing.assert_close(found, compressor.decompress(payload), rtol=0, atol=0)
+    with pytest.raises(PayloadError, match="Use decompress"):
+        compressor.decompress_from_state_dict(to_bytes(payload))
+
+
+def test_one_module_is_rebuilt_from_the_whole_payload_or_from_its_own_entries(compressor):
+    payload = compressor.compress(modules())
+    whole, before = compressor.decompress(payload), to_bytes(payload)
+    expected = {name: whole[name] for name in ("fc1.weight", "fc1.inner.weight", "fc1.count")}
+    own = {key: value for key, value in payload.items() if key.startswith("fc1.")}
+    signed = own | {key: value for key, value in payload.items() if key == ":compressor"}
+    for prefix, held in [("fc1", payload), ("fc1.", payload), ("fc1", own), ("fc1", signed)]:
+        found = compressor.decompress_module_from_state_dict(prefix, held)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+        found["fc1.weight"].add_(1)
+    assert to_bytes(payload) == before
+    torch.testing.assert_close(compressor.decompress_module_from_state_dict("", payload), whole)
+
+
+def test_a_module_that_is_absent_damaged_or_another_compressors_is_refused(compressor):
+    payload = compressor.compress(modules())
+    with pytest.raises(PayloadError, match="no tensor of the module 'fc'"):
+        compressor.decompress_module_from_state_dict("fc", payload)
+    other = build_compressor("topk", ratio=0.9)
+    with pytest.raises(PayloadError, match="made by the compressor"):
+        other.decompress_module_from_state_dict("fc1", payload)
+    for part in compressor.compression_param_names:
+        damaged = payload | {f"head.weight:{part}": torch.zeros(1000, 3)}
+        with pytest.raises(PayloadError, match=r"head\.weight"):
+            compressor.decompress_module_from_state_dict("head", damaged)
+
+
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_nan_reaches_neither_the_server_nor_a_residual(compressor, poison):
     state = update()
