@@ -19,7 +19,7 @@ from torch.nn.functional import cross_entropy
 
 import meta
 
-Pair = tuple[Tensor, Tensor]
+Pair = tuple[transformers.BatchEncoding, Tensor]
 WAYS, QUERIES, STEPS = 5, 2, 2
 INNER_RATES = 0.03, 0.1, 0.3
 
@@ -27,20 +27,20 @@ INNER_RATES = 0.03, 0.1, 0.3
 class Classifier(nn.Module):
     """A frozen encoder with LoRA factors, and a head on the mean of its tokens."""
 
-    def __init__(self, source: str, pad: int) -> None:
+    def __init__(self, source: str) -> None:
         super().__init__()
         base = transformers.AutoModel.from_pretrained(
             source, use_safetensors=True, trust_remote_code=False
         )
         lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
-        self.encoder, self.pad = peft.get_peft_model(base, lora), pad
+        self.encoder = peft.get_peft_model(base, lora)
         self.head = nn.Linear(base.config.hidden_size, WAYS, bias=False)
         nn.init.zeros_(self.head.weight)  # Each task numbers its intents anew.
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        mask = tokens != self.pad
-        states = self.encoder(input_ids=tokens, attention_mask=mask).last_hidden_state
-        return self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+    def forward(self, attention_mask: Tensor, **tokens: Tensor) -> Tensor:
+        states = self.encoder(attention_mask=attention_mask, **tokens).last_hidden_state
+        mask = attention_mask[..., None]
+        return self.head((states * mask).sum(1) / mask.sum(1))
 
 
 def draw_tasks(
@@ -50,7 +50,7 @@ def draw_tasks(
 
     def pair(requests: list[list[str]]) -> Pair:
         texts = [text for own in requests for text in own]
-        tokens = tokenizer(texts, padding=True, return_tensors="pt")["input_ids"]
+        tokens = tokenizer(texts, padding=True, return_tensors="pt")
         return tokens, torch.arange(WAYS).repeat_interleave(len(requests[0]))
 
     tasks = [
@@ -77,7 +77,7 @@ def train_and_test(file: Path, source: str, iterations: int, test_tasks: int, se
 
     torch.manual_seed(seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    model = Classifier(source, tokenizer.pad_token_id).eval()  # Without dropout.
+    model = Classifier(source).eval()  # Without dropout.
 
     # The rate is the one that suits the unadapted start best, so that the comparison is fair.
     trial = draw_tasks(validation, max(1, test_tasks // 4), tokenizer, rng)

@@ -1,5 +1,6 @@
 """ANIL: adapt the head alone."""
 
+import re
 from collections.abc import Sequence
 from typing import Unpack
 
@@ -9,13 +10,19 @@ from ..params import LossFunction, Params
 from .learner import Options
 from .maml import MAML
 
+# The names in loralib, timm, torchtune and most hand-written layers, and peft's soft prompts.
+_ADAPTER_NAME = re.compile(
+    r"(?<![a-z])lora[._]?(embedding_)?(a|b|up|down)(?![a-z])|(^|\.)prompt_encoder\.", re.IGNORECASE
+)
+
 
 class ANIL(MAML):
     """MAML whose inner loop steps only the head. The outer loop still learns every weight.
 
     Args:
         head: The name of a submodule or parameter, or several. By default it is the last
-            registered submodule that has trainable parameters of its own.
+            registered submodule that has trainable parameters of its own, other than an adapter
+            such as a LoRA factor.
 
     `MAML` and `MetaLearner` describe the other arguments.
 
@@ -46,8 +53,7 @@ def _head_parameters(model: nn.Module, head: Sequence[str] | None) -> tuple[str,
     named = model.named_parameters(remove_duplicate=False)
     trainable = {name: p for name, p in named if p.requires_grad}
     if head is None:
-        last = list(trainable)[-1].rpartition(".")[0]
-        head = [name for name in trainable if name.rpartition(".")[0] == last]
+        head = _default_head(model)
     if not head:
         raise ValueError("head is empty, so nothing would adapt.")
     chosen = set()
@@ -60,3 +66,36 @@ def _head_parameters(model: nn.Module, head: Sequence[str] | None) -> tuple[str,
             )
         chosen |= found
     return tuple(name for name, p in model.named_parameters() if id(p) in chosen)
+
+
+def _default_head(model: nn.Module) -> list[str]:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    adapters = _adapter_parameters(model)
+    candidates = [name for name, p in named.items() if p.requires_grad and id(p) not in adapters]
+    if any(p.requires_grad and id(p) in adapters for p in named.values()):
+        # LoRA may train the biases of frozen layers too, which does not make them heads.
+        frozen = {_layer_of(name) for name, p in named.items() if not p.requires_grad}
+        candidates = [name for name in candidates if _layer_of(name) not in frozen]
+    if not candidates:
+        raise ValueError(
+            "The model has no trainable head: it trains only adapters, such as LoRA factors. "
+            "Unfreeze the head (in peft, list it in modules_to_save), or name what should adapt "
+            "with head=."
+        )
+    return [name for name in candidates if _layer_of(name) == _layer_of(candidates[-1])]
+
+
+def _adapter_parameters(model: nn.Module) -> set[int]:
+    # Each of peft's layers lists its adapters. A copy of a whole module is listed among them.
+    listed = tuple(
+        f"{prefix}.{part}.".lstrip(".")
+        for prefix, layer in model.named_modules()
+        for part in getattr(layer, "adapter_layer_names", ())
+        if part != "modules_to_save"
+    )
+    named = model.named_parameters(remove_duplicate=False)
+    return {id(p) for n, p in named if f"{n}.".startswith(listed) or _ADAPTER_NAME.search(n)}
+
+
+def _layer_of(name: str) -> str:
+    return name.rpartition(".")[0]

@@ -4,36 +4,27 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import repeat
 from typing import Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from .. import optim
 from ..loop import adapt
 from ..params import Batch, LossFunction, Params
+from .chunking import MemoryCeiling, input_sizes, task_size, tasks_per_chunk
 from .compiled import CompiledSteps
+from .inner_optimizer import require_learnable_settings, resolve_inner
 from .task_loss import TaskLoss
-from .tasks import Chunk, Tasks, group, require_pair, take, tensors_of
+from .tasks import Chunk, Tasks, group, lists_tasks, require_pair, take, tensors_of
 
 Result = TypeVar("Result")
 
-_INNER: dict[str, Callable[..., optim.Optimizer]] = {
-    "sgd": optim.SGD,
-    "adam": optim.Adam,
-    "adamw": optim.AdamW,
-    "adagrad": optim.Adagrad,
-    "rmsprop": optim.RMSprop,
-    "adafactor": optim.Adafactor,
-}
 _LOSS = ""  # The loss travels with the gradients, under a name that no parameter can have.
-# A rough count of the numbers that one chunk may hold. Larger chunks fall out of the cache.
-_CHUNK_ELEMENTS = 2**24
-_ACTIVATIONS_PER_INPUT = 64
 
 
 class Options(TypedDict, total=False):
@@ -68,7 +59,8 @@ class MetaLearner(nn.Module, ABC):
     Step `parameters()` with any torch optimizer: it holds the model's and any learned rates.
 
     Args:
-        model: Any module. Adaptation never changes it.
+        model: Any module. Adaptation never changes it. A dict or a tuple of inputs reaches it as
+            keywords or positions, unless its forward takes the container as one argument.
         loss_fn: `(outputs, targets) -> scalar`, for one task.
         lr: The inner rate.
         steps: How many inner steps are taken on the support set.
@@ -78,7 +70,7 @@ class MetaLearner(nn.Module, ABC):
             statistics ("transductive"), the support set's ("inductive"), or the model's stored
             ones ("frozen").
         chunk_size: The most tasks to run at once. 1 loops over them. By default it follows from
-            the sizes of the model and the inputs.
+            the sizes of the model and the inputs, and from an accelerator's memory.
         compile: Compile the whole meta-step, once for each shape of task.
     """
 
@@ -106,12 +98,7 @@ class MetaLearner(nn.Module, ABC):
             raise TypeError("lr must be a number. MetaSGD and MAMLPlusPlus learn their rates.")
         if batch_norm not in self.batch_norm_modes:
             raise ValueError(f"batch_norm must be in {self.batch_norm_modes}, not {batch_norm!r}.")
-        if not callable(inner) and inner not in _INNER:
-            raise ValueError(
-                f"inner must be in {tuple(_INNER)} or a function from a rate to one of "
-                f"meta.optim, not {inner!r}."
-            )
-        self.inner = inner if callable(inner) else _INNER[inner]
+        self.inner = resolve_inner(inner)
         optimizer = self.inner(lr)
         if not isinstance(optimizer, optim.Optimizer):
             raise TypeError(f"inner must return one of meta.optim, not {type(optimizer)}.")
@@ -136,13 +123,15 @@ class MetaLearner(nn.Module, ABC):
                 per-task pairs, which may differ in size.
             query: Likewise, for the same tasks.
         """
-        chunks = group(support, query)
+        chunks = group(support, query, self.model)
         if any(x.requires_grad for c in chunks for x in tensors_of((c.support, c.query))):
             raise ValueError(
                 "The tasks require a gradient, but backward() reaches the learner's parameters "
                 "only. Detach them, or make what computes them a part of the model."
             )
-        self._require_learnable_settings()
+        require_learnable_settings(
+            self.inner, self.lr, self.parameters(), self._differentiates_steps()
+        )
         totals: Params = {}
         for _, result in self._run(self._step, chunks):
             for name, value in result.items():
@@ -186,11 +175,12 @@ class MetaLearner(nn.Module, ABC):
             steps: Overrides the learner's own. 0 gives the outputs before adaptation.
         """
         count = self._steps_or_default(steps)
-        listed = isinstance(query_inputs, list)
+        listed = lists_tasks(query_inputs, support)
         query = [(inputs, None) for inputs in query_inputs] if listed else (query_inputs, None)
         outputs = {}
         for chunk, result in self._run(
-            lambda chunk: self._predicted(self._task(chunk), count), group(support, query)
+            lambda chunk: self._predicted(self._task(chunk), count),
+            group(support, query, self.model),
         ):
             for index, position in enumerate(chunk.positions):
                 outputs[position] = take(result, index) if chunk.stacked else result
@@ -236,23 +226,6 @@ class MetaLearner(nn.Module, ABC):
     def _differentiates_steps(self) -> bool:
         return True
 
-    @torch.enable_grad()
-    def _require_learnable_settings(self) -> None:
-        if self.inner in _INNER.values():
-            return
-        learned = _leaves_behind(tensors_of(list(vars(self.inner(self.lr)).values())))
-        if learned and not self._differentiates_steps():
-            raise ValueError(
-                "A setting of inner requires a gradient, but this algorithm does not differentiate "
-                "its inner steps. Detach the setting, or use second-order MAML."
-            )
-        if not learned.issubset(self.parameters()):
-            raise ValueError(
-                "A setting of inner requires a gradient, but backward() reaches the learner's "
-                "parameters only. Make it one, as in `learner.momentum = momentum` for an "
-                "nn.Parameter, or detach it."
-            )
-
     def _steps_or_default(self, steps: int | None) -> int:
         return self.steps if steps is None else require_count("steps", steps, least=0)
 
@@ -273,55 +246,39 @@ class MetaLearner(nn.Module, ABC):
         self, work: Callable[[Chunk], Result], groups: Sequence[Chunk]
     ) -> Iterator[tuple[Chunk, Result]]:
         """Do `work` on stacks of tasks while the model allows it, else on one task at a time."""
-        for chunk in (part for whole in groups for part in whole.split(self._chunk_size(whole))):
-            tried = self.vectorized and len(chunk.positions) > 1
-            if tried:
-                try:
-                    result = work(chunk)
-                except Exception:
-                    pass  # If vmap is not to blame, the loop raises it again, in plainer words.
-                else:
-                    yield chunk, result
-                    continue
+        for chunk, result in (attempt for whole in groups for attempt in self._tried(work, whole)):
+            if result is not None:
+                yield chunk, result
+                continue
+            # If vmap was not to blame for a failure, the loop raises it again, in plainer words.
             for single in chunk.singles():
                 yield single, work(single)
-            if tried:
+            if len(chunk.positions) > 1:
                 self.vectorized = False
 
-    def _chunk_size(self, chunk: Chunk) -> int:
-        if self.chunk_size is not None or not chunk.stacked:
-            return self.chunk_size or 1
-        support, query = (
-            sum(x.shape[1:].numel() for x in tensors_of(batch[0]))
-            for batch in (chunk.support, chunk.query)
-        )
-        return tasks_per_chunk(self._weight_count, support, query, self.steps)
+    def _tried(
+        self, work: Callable[[Chunk], Result], whole: Chunk
+    ) -> Iterator[tuple[Chunk, Result | None]]:
+        if not whole.stacked:
+            yield whole, None
+            return
+        sizes = self._weight_count, *input_sizes(whole), self.steps
+        most = self.chunk_size or tasks_per_chunk(*sizes, next(self.model.parameters()).device)
+        for chunk in whole.split(most):
+            if self.vectorized:
+                yield from self._ceiling.run(work, chunk, task_size(*sizes))
+            else:
+                yield chunk, None
 
-
-def tasks_per_chunk(weights: int, support: int, query: int, steps: int) -> int:
-    """By default, from how many numbers the model and one task's inputs hold."""
-    per_step = weights + _ACTIVATIONS_PER_INPUT * support
-    per_task = per_step * max(1, steps) + _ACTIVATIONS_PER_INPUT * query
-    return max(1, _CHUNK_ELEMENTS // max(1, per_task))
+    @cached_property
+    def _ceiling(self) -> MemoryCeiling:
+        return MemoryCeiling()
 
 
 def _stacked(*parts: Any) -> Any:
     if isinstance(parts[0], Tensor):
         return torch.stack(parts)
     return None if parts[0] is None else list(parts)
-
-
-def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:
-    """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
-    waiting: list[Any] = [
-        get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad
-    ]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _has_unset_statistics(layer: nn.Module) -> bool:

@@ -1,11 +1,11 @@
 """MAML++: rates and BatchNorm statistics for each step, and a loss at every step."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, Unpack
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..loop import unroll
@@ -51,7 +51,9 @@ class MAMLPlusPlus(MetaLearner):
             {n: p.real.new_full((steps,), lr) for n, p in self._start().items()}
         )
         weights = [1 / steps] * steps if step_weights is None else step_weights
-        self.register_buffer("_step_weights", torch.zeros(steps, dtype=torch.float64))
+        stored = torch.zeros(steps, dtype=torch.float64, device="cpu")
+        device = next(self.rates.parameters()).device
+        self.register_buffer("_step_weights", _movable(stored, lambda x: x.to(device)).to(device))
         self.step_weights = weights
 
         # Row i of each buffer belongs to the weights after i steps.
@@ -74,6 +76,10 @@ class MAMLPlusPlus(MetaLearner):
         # In a buffer, they are saved with the state, and annealing them compiles nothing anew.
         stored = self.get_buffer("_step_weights")
         stored.copy_(torch.as_tensor(weights, dtype=stored.dtype))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._step_weights = _movable(self.get_buffer("_step_weights"), fn)
+        return super()._apply(fn, recurse)
 
     def _outcome(self, task: TaskLoss) -> Outcome:
         losses, moved = [], []
@@ -114,6 +120,15 @@ class MAMLPlusPlus(MetaLearner):
 
     def _statistics_after(self, step: int) -> Params:
         return {name: self.get_buffer(flat_name(name))[step] for name in self._statistics}
+
+
+def _movable(weights: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """`weights`, in float32 if `move` goes to a device with no float64, such as MPS."""
+    try:
+        move(weights)
+    except TypeError:
+        return weights.float()
+    return weights
 
 
 def _running_statistics(model: nn.Module) -> list[str]:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 _CONTAINERS = (list, tuple, dict)
 _TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled"}
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled", "_ceiling"}
 # A loss may refer to a whole data set, which is too much to look through at every step.
 _DEPTH, _MOST_ITEMS = 3, 256
 

@@ -1,13 +1,14 @@
 """Check a batch of tasks, and cut it into chunks that can each run as one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from ..inputs import is_unpacked
 from ..ops.dispatch import map_tensors
 from ..params import Batch
 
@@ -62,8 +63,9 @@ def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for leaf in leaves_of(tree) if isinstance(leaf, Tensor)]
 
 
-def group(support: Tasks, query: Tasks) -> list[Chunk]:
+def group(support: Tasks, query: Tasks, model: nn.Module) -> list[Chunk]:
     """Stack the tasks that have equal shapes, and leave the others single."""
+    support, query = _opened("support", support, model), _opened("query", query, model)
     supports, queries = _count("support", support), _count("query", query)
     if supports != queries:
         raise ValueError(f"There are {supports} support tasks but {queries} query tasks.")
@@ -83,8 +85,24 @@ def group(support: Tasks, query: Tasks) -> list[Chunk]:
 
 
 def is_stacked(tasks: Tasks) -> bool:
-    # A DataLoader collates pairs into a list of two tensors, which no list of pairs looks like.
-    return isinstance(tasks, tuple) or not any(isinstance(task, tuple | list) for task in tasks)
+    if isinstance(tasks, tuple):
+        return True
+    # A DataLoader collates pairs, and tuples of inputs, into lists. No list of pairs ends so.
+    if len(tasks) == 2 and isinstance(tasks[0], list) and isinstance(tasks[1], Tensor):
+        return True
+    return not any(isinstance(task, tuple | list) for task in tasks)
+
+
+def lists_tasks(query_inputs: Any, support: Tasks) -> bool:
+    """Whether these are each task's inputs, and not a DataLoader's list of stacked positions."""
+    if not isinstance(query_inputs, list):
+        return False
+    collated = isinstance(support, tuple | list) and len(support) == 2 and is_stacked(support)
+    return not (
+        collated
+        and isinstance(support[0], list)
+        and all(isinstance(part, Tensor) for part in query_inputs)
+    )
 
 
 def require_pair(role: str, pair: Any) -> None:
@@ -95,13 +113,29 @@ def require_pair(role: str, pair: Any) -> None:
         )
 
 
+def _opened(role: str, tasks: Any, model: nn.Module) -> Tasks:
+    """The checked pairs, with dicts for mappings that torch cannot look into (`BatchEncoding`)."""
+    if not isinstance(tasks, list) or (tasks and is_stacked(tasks)):
+        require_pair(role, tasks)
+        return _with_dicts(tasks[0]), _with_dicts(tasks[1])
+    for position, task in enumerate(tasks):
+        require_pair(f"{role}[{position}]", task)
+    # A model that takes the mapping whole may use its methods, so it keeps its type.
+    return [
+        (dict(x) if isinstance(x, Mapping) and is_unpacked(model, x) else x, y) for x, y in tasks
+    ]
+
+
+def _with_dicts(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return tree
+    return pytree.tree_map(lambda x: _with_dicts(dict(x)) if isinstance(x, Mapping) else x, tree)
+
+
 def _count(role: str, tasks: Tasks) -> int:
-    if isinstance(tasks, list) and (not tasks or not is_stacked(tasks)):
-        for position, task in enumerate(tasks):
-            require_pair(f"{role}[{position}]", task)
+    if isinstance(tasks, list):
         sizes = {len(tasks)}
     else:
-        require_pair(role, tasks)
         leaves = leaves_of(tasks)
         if not leaves or not all(isinstance(leaf, Tensor) and leaf.dim() for leaf in leaves):
             raise TypeError(

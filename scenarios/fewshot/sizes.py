@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from harness.core.memory import check_memory
 from harness.core.randomness import borrowed_torch_generator
 from meta import functional_forward
-from meta.algorithms.learner import tasks_per_chunk
+from meta.algorithms.chunking import tasks_per_chunk
 
 from .config import MamlConfig
 from .tasks import Tasks

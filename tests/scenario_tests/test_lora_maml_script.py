@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from language_models import PAD, VOCABULARY, save_tiny, sentences
+from language_models import save_tiny, sentences
 from torch.nn.functional import cross_entropy
 
 import meta
@@ -15,9 +15,13 @@ def folder(tmp_path_factory):
 
 
 def test_the_meta_gradient_of_a_lora_factor_matches_finite_differences(folder):
-    model = lora_maml.Classifier(folder, VOCABULARY.index(PAD)).double().eval()
+    model = lora_maml.Classifier(folder).double().eval()
     maml = meta.MAML(model, cross_entropy, lr=0.3, steps=lora_maml.STEPS)
-    support, query = ([(torch.randint(5, 60, (5, 4)), torch.arange(5))] for _ in range(2))
+    mask = torch.ones(5, 4, dtype=torch.long).tril()
+    support, query = (
+        [({"input_ids": torch.randint(5, 60, (5, 4)), "attention_mask": mask}, torch.arange(5))]
+        for _ in range(2)
+    )
     maml.backward(support, query)
     factor = next(weight for name, weight in model.named_parameters() if "v_lin.lora_B" in name)
     direction = factor.grad / factor.grad.norm()

@@ -1,0 +1,66 @@
+"""An algorithm's `inner` argument: the optimizer that it names, and which settings it learns."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from .. import optim
+from .tasks import tensors_of
+
+Inner = Callable[..., optim.Optimizer]
+"""A function from a rate to an optimizer."""
+
+_BY_NAME: dict[str, Inner] = {
+    "sgd": optim.SGD,
+    "adam": optim.Adam,
+    "adamw": optim.AdamW,
+    "adagrad": optim.Adagrad,
+    "rmsprop": optim.RMSprop,
+    "adafactor": optim.Adafactor,
+}
+
+
+def resolve_inner(inner: str | Inner) -> Inner:
+    if not callable(inner) and inner not in _BY_NAME:
+        raise ValueError(
+            f"inner must be in {tuple(_BY_NAME)} or a function from a rate to one of "
+            f"meta.optim, not {inner!r}."
+        )
+    return inner if callable(inner) else _BY_NAME[inner]
+
+
+def require_learnable_settings(
+    inner: Inner, lr: float, parameters: Iterable[Tensor], differentiated: bool
+) -> None:
+    """Refuse a setting that requires a gradient and would get none."""
+    if inner in _BY_NAME.values():
+        return
+    with torch.enable_grad():
+        learned = _leaves_behind(tensors_of(list(vars(inner(lr)).values())))
+    if learned and not differentiated:
+        raise ValueError(
+            "A setting of inner requires a gradient, but this algorithm does not differentiate "
+            "its inner steps. Detach the setting, or use second-order MAML."
+        )
+    if not learned.issubset(parameters):
+        raise ValueError(
+            "A setting of inner requires a gradient, but backward() reaches the learner's "
+            "parameters only. Make it one, as in `learner.momentum = momentum` for an "
+            "nn.Parameter, or detach it."
+        )
+
+
+def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:
+    """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
+    waiting: list[Any] = [
+        get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad
+    ]
+    seen = set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
