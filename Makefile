@@ -3,9 +3,14 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # A command to run the tests under. Those that start Ray need one that cuts off the network.
 SANDBOX ?=
+# Arguments for pytest, such as a folder. With none, every test runs.
+TESTS ?=
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+TESTED := ".[dev,lpips,optim,parquet,ray,tensorboard,text]"
+OLDEST ?= .venv/oldest
 MODEL_FILES := config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors
 
-.PHONY: demo models test lint
+.PHONY: demo models test test-oldest lint
 
 demo: .venv/.installed
 	$(SANDBOX) $(BIN)/metamonkey demo
@@ -15,7 +20,11 @@ models: .venv/.installed-dev
 	$(BIN)/python -c 'import huggingface_hub as hub; [hub.hf_hub_download("distilbert/distilgpt2", file) for file in "$(MODEL_FILES)".split()]'
 
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python $(PYTEST) $(TESTS)
+
+# The same tests, on the oldest version of each dependency that pyproject.toml admits.
+test-oldest: $(OLDEST)/.installed
+	OMP_NUM_THREADS=1 $(SANDBOX) $(OLDEST)/bin/python $(PYTEST) $(TESTS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -32,5 +41,14 @@ $(BIN)/python:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,lpips,optim,parquet,ray,tensorboard,text]"
+	$(INSTALL) $(TESTED)
 	touch $@ .venv/.installed
+
+$(OLDEST)/bin/python:
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 13) or sys.exit("The oldest versions have wheels for Python 3.11 and 3.12. Name one: make test-oldest PYTHON=python3.11")'
+	$(PYTHON) -m venv $(OLDEST)
+
+$(OLDEST)/.installed: pyproject.toml tests/floors.py | $(OLDEST)/bin/python
+	$(OLDEST)/bin/python tests/floors.py > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/python -m pip install --constraint $(OLDEST)/floors.txt --editable $(TESTED)
+	touch $@

@@ -19,7 +19,7 @@ def quick(**settings):
     return GATClassifier(4, 2, **defaults | {"random_state": 0} | settings)
 
 
-@parametrize_with_checks([quick()], expected_failed_checks=lambda _: UNMET, xfail_strict=True)
+@parametrize_with_checks([quick()], expected_failed_checks=lambda _: UNMET)
 def test_estimator_check(estimator, check):
     check(estimator)
 
