@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
+from ..internals import find, pytree, unsupported
 from ..ops.dispatch import map_tensors
 from ..params import Params
 from .snapshot import Snapshot
@@ -69,8 +69,11 @@ class CompiledSteps:
 def _compile(
     step: Callable[[Chunk], Params], chunk: Chunk, state: list[Tensor], names: list[str]
 ) -> Callable[[list[Tensor]], Params]:
-    import torch._inductor as inductor
-    from torch.fx.experimental.proxy_tensor import make_fx
+    # Looked up here, since importing them takes seconds.
+    compile_graph = find("torch._inductor.compile")
+    make_fx = find("torch.fx.experimental.proxy_tensor.make_fx")
+    if compile_graph is None or make_fx is None:
+        raise unsupported("Compiling", "make_fx and torch._inductor.compile")
 
     # Copies, since one tensor passed as both support and query would be traced as one input.
     support, query = pytree.tree_map_only(
@@ -90,7 +93,7 @@ def _compile(
     if _untraced_generators() != before:
         raise RuntimeError("a graph would repeat one draw from `random` or NumPy. Draw with torch")
     with torch.no_grad():
-        compiled: Any = inductor.compile(graph, [x.detach() for x in inputs], _OPTIONS)
+        compiled: Any = compile_graph(graph, [x.detach() for x in inputs], _OPTIONS)
 
     def run(inputs: list[Tensor]) -> Params:
         with torch.no_grad():
@@ -123,6 +126,10 @@ def _baddbmm(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
 
 
 _DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten.bmm.default: _bmm,
-    torch.ops.aten.baddbmm.default: _baddbmm,
+    operation: decomposition
+    for operation, decomposition in (
+        (find("torch.ops.aten.bmm.default"), _bmm),
+        (find("torch.ops.aten.baddbmm.default"), _baddbmm),
+    )
+    if operation is not None
 }

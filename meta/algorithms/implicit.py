@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..loop import adapt
+from ..optim import Optimizer
 from ..params import Batch, LossFunction, Params
 from ..rules import gradient
 from .learner import MetaLearner, Options, Outcome, require_count
@@ -45,12 +46,7 @@ class ImplicitMAML(MetaLearner):
         super().__init__(model, loss_fn, lr=lr, steps=steps, **options)
         if not 0 < strength < math.inf:
             raise ValueError(f"strength must be above 0 and finite, not {strength}.")
-        decay = self._optimizer().weight_decay
-        if isinstance(decay, Tensor) or decay:
-            raise ValueError(
-                "ImplicitMAML cannot take an inner weight_decay: it moves the solution that the "
-                "meta-gradient assumes. Use strength to regularise."
-            )
+        _require_plain_descent(self._optimizer(), steps)
         self.strength = strength
         self.cg_steps = require_count("cg_steps", cg_steps, least=1)
 
@@ -89,6 +85,20 @@ class ImplicitMAML(MetaLearner):
         solution = _conjugate_gradient(curvature, target, self.cg_steps, int(task.chunk.stacked))
         totals = {name: task.total(value) for name, value in solution.items()}
         return Outcome.of_gradient(self._start(), totals, loss)
+
+
+def _require_plain_descent(optimizer: Optimizer, steps: int) -> None:
+    for member in optimizer._members(steps):
+        if member is None:
+            raise ValueError(
+                "ImplicitMAML cannot take a frozen group: its meta-gradient assumes that every "
+                "weight adapts. Freeze them in the model, with requires_grad_(False)."
+            )
+        if isinstance(member.weight_decay, Tensor) or member.weight_decay:
+            raise ValueError(
+                "ImplicitMAML cannot take an inner weight_decay: it moves the solution that the "
+                "meta-gradient assumes. Use strength to regularise."
+            )
 
 
 def _pull_back(outputs: list[Tensor], weights: list[Tensor], params: Params, keep: bool) -> Params:

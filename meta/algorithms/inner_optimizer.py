@@ -17,7 +17,11 @@ _BY_NAME: dict[str, Inner] = {
     "sgd": optim.SGD,
     "adam": optim.Adam,
     "adamw": optim.AdamW,
+    "adamax": optim.Adamax,
+    "nadam": optim.NAdam,
     "adagrad": optim.Adagrad,
+    "adadelta": optim.Adadelta,
+    "asgd": optim.ASGD,
     "rmsprop": optim.RMSprop,
     "adafactor": optim.Adafactor,
 }
@@ -33,13 +37,14 @@ def resolve_inner(inner: str | Inner) -> Inner:
 
 
 def require_learnable_settings(
-    inner: Inner, lr: float, parameters: Iterable[Tensor], differentiated: bool
+    inner: Inner, lr: float, steps: int, parameters: Iterable[Tensor], differentiated: bool
 ) -> None:
     """Refuse a setting that requires a gradient and would get none."""
     if inner in _BY_NAME.values():
         return
     with torch.enable_grad():
-        learned = _leaves_behind(tensors_of(list(vars(inner(lr)).values())))
+        members = (member for member in inner(lr)._members(steps) if member is not None)
+        learned = _leaves_behind(tensors_of([list(vars(each).values()) for each in members]))
     if learned and not differentiated:
         raise ValueError(
             "A setting of inner requires a gradient, but this algorithm does not differentiate "

@@ -10,10 +10,9 @@ from typing import Any, ClassVar, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils import _pytree as pytree
 
 from .. import optim
+from ..internals import BatchNorm, buffers_of, children_of, parameters_of, pytree
 from ..loop import adapt
 from ..params import Batch, LossFunction, Params
 from .chunking import MemoryCeiling, input_sizes, task_size, tasks_per_chunk
@@ -64,8 +63,8 @@ class MetaLearner(nn.Module, ABC):
         loss_fn: `(outputs, targets) -> scalar`, for one task.
         lr: The inner rate.
         steps: How many inner steps are taken on the support set.
-        inner: "sgd", "adam", "adamw", "adagrad", "rmsprop", "adafactor", or a function from a
-            rate to one of `meta.optim`, such as `partial(meta.optim.SGD, momentum=0.9)`.
+        inner: The lower-case name of an optimizer in `meta.optim`, such as "sgd" or "adam", or a
+            function from a rate to one, such as `partial(meta.optim.SGD, momentum=0.9)`.
         batch_norm: What normalises the queries, in train and eval mode alike: their own
             statistics ("transductive"), the support set's ("inductive"), or the model's stored
             ones ("frozen").
@@ -130,7 +129,7 @@ class MetaLearner(nn.Module, ABC):
                 "only. Detach them, or make what computes them a part of the model."
             )
         require_learnable_settings(
-            self.inner, self.lr, self.parameters(), self._differentiates_steps()
+            self.inner, self.lr, self.steps, self.parameters(), self._differentiates_steps()
         )
         totals: Params = {}
         for _, result in self._run(self._step, chunks):
@@ -139,7 +138,6 @@ class MetaLearner(nn.Module, ABC):
 
         count = sum(len(chunk.positions) for chunk in chunks)
         loss = totals.pop(_LOSS) / count
-        grads, additions = [], []
         for name, total in totals.items():
             target = _tensor_at(self, name)
             if not target.requires_grad:
@@ -147,10 +145,7 @@ class MetaLearner(nn.Module, ABC):
             elif target.grad is None:
                 target.grad = torch.div(total, count, out=torch.empty_like(target))
             else:
-                grads.append(target.grad)
-                additions.append(total)
-        if grads:
-            torch._foreach_add_(grads, additions, alpha=1 / count)
+                target.grad.add_(total, alpha=1 / count)
         return loss
 
     @torch.no_grad()
@@ -282,7 +277,7 @@ def _stacked(*parts: Any) -> Any:
 
 
 def _has_unset_statistics(layer: nn.Module) -> bool:
-    if not isinstance(layer, _BatchNorm) or layer.running_mean is None or layer.running_var is None:
+    if not isinstance(layer, BatchNorm) or layer.running_mean is None or layer.running_var is None:
         return False
     return bool((layer.running_mean == 0).all() and (layer.running_var == 1).all())
 
@@ -291,8 +286,9 @@ def _tensor_at(module: Any, name: str) -> Tensor:
     """`get_parameter` or `get_buffer` without their checks, which a compiled step would feel."""
     *path, key = name.split(".")
     for part in path:
-        module = module._modules[part]
-    return module._parameters[key] if key in module._parameters else module._buffers[key]
+        module = children_of(module)[part]
+    tables: Any = parameters_of(module) | buffers_of(module)
+    return tables[key]
 
 
 def require_count(name: str, value: int, least: int) -> int:

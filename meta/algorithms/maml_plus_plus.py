@@ -6,8 +6,8 @@ from typing import Any, Self, Unpack
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from ..internals import BatchNorm
 from ..loop import unroll
 from ..params import LossFunction, Params
 from .learner import MetaLearner, Options, Outcome, require_count
@@ -134,7 +134,7 @@ def _movable(weights: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
 def _running_statistics(model: nn.Module) -> list[str]:
     names = []
     for prefix, layer in model.named_modules():
-        if not isinstance(layer, _BatchNorm):
+        if not isinstance(layer, BatchNorm):
             continue
         if not layer.track_running_stats or layer.momentum is None:
             raise ValueError(

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..internals.modules import BUFFERS, CHILDREN, HOOK_TABLES, PARAMETERS
+
 _PLAIN = frozenset({bool, int, float, str, type(None), torch.dtype, torch.device})
 _CONTAINERS = (list, tuple, dict)
-_TABLES = ("_parameters", "_buffers", "_modules", "_forward_pre_hooks", "_forward_hooks")
+_TABLES = (PARAMETERS, BUFFERS, CHILDREN, *HOOK_TABLES)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"} | {"_compiled", "_ceiling"}
 # A loss may refer to a whole data set, which is too much to look through at every step.
 _DEPTH, _MOST_ITEMS = 3, 256
@@ -53,9 +55,8 @@ class Snapshot:
 def _parts_of_module(module: nn.Module) -> list[Any]:
     state = module.__dict__
     parts = [state[name] for name in state if name not in _BOOKKEEPING]
-    for name in _TABLES:
-        if state[name]:
-            parts += state[name].values()
+    for table in filter(None, map(state.get, _TABLES)):
+        parts += table.values() if isinstance(table, dict) else sorted(table)
     return parts + _globals_of(type(module).forward)
 
 

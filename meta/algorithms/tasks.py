@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from ..inputs import is_unpacked
+from ..internals import pytree
 from ..ops.dispatch import map_tensors
 from ..params import Batch
 

@@ -114,3 +114,13 @@ def test_leaving_autocast_is_followed():
     with torch.autocast("cpu", torch.bfloat16):
         maml.backward(tasks, tasks)
     assert_as_eager(maml, tasks)
+
+
+@pytest.mark.parametrize(
+    "path", ["torch._inductor.compile", "torch.fx.experimental.proxy_tensor.make_fx"]
+)
+def test_a_torch_without_the_compiler_runs_eagerly(path, monkeypatch):
+    monkeypatch.delattr(path)
+    maml = meta.MAML(nn.Linear(2, 1), F.mse_loss, lr=0.1, steps=1, compile=True)
+    with pytest.warns(UserWarning, match="Compiling needs make_fx"):
+        assert_as_eager(maml, (torch.randn(2, 3, 2), torch.randn(2, 3, 1)))

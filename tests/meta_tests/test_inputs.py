@@ -112,6 +112,16 @@ def test_a_compiled_step_unpacks(name, monkeypatch):
     assert_close(results(learner, form), results(maml(mlp())))
 
 
+@pytest.mark.parametrize(("forward", "form"), FORMS.values(), ids=FORMS)
+def test_the_gradient_rules_take_every_form(forward, form):
+    def meta_gradient(model, form):
+        rule = meta.MAMLGradient(meta.LossGradient(model, F.mse_loss), meta.optim.SGD(0.1))
+        batch = tuple((form(x[0]), y[0]) for x, y in regression_tasks())
+        return list(rule(dict(model.named_parameters()), batch).values())
+
+    assert_close(meta_gradient(model_with(forward), form), meta_gradient(mlp(), lambda x: x))
+
+
 def test_a_data_loaders_lists_are_stacked_positions():
     tasks, learner, plain = regression_tasks(), maml(model_with(two)), maml(mlp())
     support, query = (default_collate([(halves(x), y) for x, y in listed(t)]) for t in tasks)
