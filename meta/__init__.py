@@ -1,7 +1,16 @@
 """Differentiate through weights and through training steps. Needs torch alone."""
 
 from . import optim
-from .algorithms import ANIL, MAML, ImplicitMAML, MAMLPlusPlus, MetaLearner, MetaSGD, Reptile
+from .algorithms import (
+    ANIL,
+    MAML,
+    ImplicitMAML,
+    MAMLPlusPlus,
+    MetaLearner,
+    MetaSGD,
+    ProtoMAML,
+    Reptile,
+)
 from .finite_differences import check
 from .forward import functional_forward
 from .loop import adapt
@@ -20,6 +29,7 @@ __all__ = [
     "MetaMonkey",
     "MetaSGD",
     "Params",
+    "ProtoMAML",
     "Reptile",
     "adapt",
     "check",
