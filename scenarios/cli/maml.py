@@ -15,7 +15,8 @@ def maml(
         str | None, Option(help="sinusoids, omniglot, a graph such as cora, or a path.")
     ] = None,
     algorithm: Annotated[
-        str | None, Option(help="maml, fomaml, reptile, anil, meta-sgd, maml++ or imaml.")
+        str | None,
+        Option(help="maml, fomaml, reptile, anil, proto-maml, meta-sgd, maml++ or imaml."),
     ] = None,
     model: Annotated[str | None, Option(help="mlp, conv4 or gat.")] = None,
     ways: Annotated[int | None, Option(help="Classes in a task.")] = None,

@@ -16,6 +16,9 @@ class Algorithm(Component):
     learner: ClassVar[Callable[..., meta.MetaLearner]]
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of a run that this algorithm needs, whatever the dataset's defaults."""
+    defaults_by_model: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Further ones for a model of that name. They may hold its settings and the algorithm's."""
+    needs_classes: ClassVar[bool] = False
     keeps_steps: ClassVar[bool] = True
     """Whether memory grows with the inner steps."""
 
@@ -56,6 +59,22 @@ class ANIL(Algorithm):
 
     learner = meta.ANIL
     head: str | None = None
+
+
+@ALGORITHMS.register("proto-maml")
+class ProtoMAML(Algorithm):
+    """MAML whose linear `head` starts from class prototypes, at a `temperature`."""
+
+    learner = meta.ProtoMAML
+    needs_classes = True
+    defaults_by_model: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "gat": {"model": {"head": "linear"}},
+        # Squared distances between features of length 24 run to a thousand.
+        "conv4": {"algorithm": {"temperature": 64.0}},
+    }
+    head: str | None = None
+    temperature: PositiveFloat = 1.0
+    first_order: bool = False
 
 
 @ALGORITHMS.register("meta-sgd")

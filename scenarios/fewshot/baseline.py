@@ -25,18 +25,26 @@ def fine_tuning_baseline(experiment: Experiment) -> dict[str, Any]:
     config = experiment.config
     if not isinstance(config.dataset, NodeTasks):
         return {}
-    baseline = copy.copy(experiment)
+    baseline, chosen = fine_tuned(experiment, config.dataset.pretraining_epochs)
+    test = baseline.evaluate("test", config.test_tasks, config.steps)
+    return {"baseline": {"validation": chosen, "test": test}}
+
+
+def fine_tuned(
+    experiment: Experiment, epochs: tuple[int, ...]
+) -> tuple[Experiment, dict[str, Any]]:
+    """A copy whose encoder is pre-trained for the best of `epochs`, and its validation scores."""
+    config, baseline = experiment.config, copy.copy(experiment)
     baseline.learner = experiment.new_learner()
     encoder = baseline.learner.model.get_submodule("encoder")
     candidates = []
-    for epochs, weights in _pretrained_encoders(experiment, config.dataset.pretraining_epochs):
+    for epoch, weights in _pretrained_encoders(experiment, epochs):
         encoder.load_state_dict(weights)
         scores = baseline.evaluate("validation", config.validation_tasks, config.steps)
-        candidates.append(({"epochs": epochs, **scores}, weights))
+        candidates.append(({"epochs": epoch, **scores}, weights))
     chosen, weights = max(candidates, key=lambda pair: pair[0]["accuracy"] or -math.inf)
     encoder.load_state_dict(weights)
-    test = baseline.evaluate("test", config.test_tasks, config.steps)
-    return {"baseline": {"validation": chosen, "test": test}}
+    return baseline, chosen
 
 
 def _pretrained_encoders(

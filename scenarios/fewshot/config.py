@@ -81,14 +81,16 @@ class MamlConfig(Component):
         table = task_table(given.get("dataset", {}), given.get("data"))
         dataset = _resolved("dataset", TASK_SOURCES, table, "sinusoids")
         defaults = {"model": "mlp", "algorithm": "maml", **dataset.defaults}
-        model = _resolved("model", NETWORKS, given.get("model", {}), defaults["model"])
-        algorithm = _resolved(
-            "algorithm", ALGORITHMS, given.get("algorithm", {}), defaults["algorithm"]
-        )
+        model, algorithm = _model_and_algorithm(given, defaults)
+        defaults = laid_over(defaults, algorithm.defaults)
+        if (name := NETWORKS.name_of(model)) in algorithm.defaults_by_model:
+            named = {"model": name, "algorithm": ALGORITHMS.name_of(algorithm)}
+            defaults = laid_over(laid_over(defaults, named), algorithm.defaults_by_model[name])
+            model, algorithm = _model_and_algorithm(given, defaults)
         if not model.has_batch_norm:
             defaults.pop("batch_norm", None)
         chosen = {"dataset": dataset, "model": model, "algorithm": algorithm}
-        return laid_over(laid_over(defaults, algorithm.defaults), {**given, **chosen})
+        return laid_over(defaults, {**given, **chosen})
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -97,6 +99,10 @@ class MamlConfig(Component):
             raise SettingError("ways", f"the tasks of {name!r} have no classes.")
         if self.ways is None and has_classes:
             raise SettingError("ways", f"the tasks of {name!r} need a number of classes.")
+        if self.algorithm.needs_classes and not has_classes:
+            raise SettingError(
+                "algorithm", f"it needs classes, and the tasks of {name!r} have none."
+            )
         if isinstance(self.model, NodeGAT) != isinstance(self.dataset, NodeTasks):
             raise SettingError("model", "tasks on a graph need 'gat', and it takes no others.")
         if self.compile and isinstance(self.dataset, NodeTasks):
@@ -108,6 +114,15 @@ class MamlConfig(Component):
     @property
     def task_shape(self) -> TaskShape:
         return TaskShape(self.ways, self.shots, self.queries, self.test_queries)
+
+
+def _model_and_algorithm(
+    given: Mapping[str, Any], defaults: Mapping[str, Any]
+) -> tuple[Network, Algorithm]:
+    return (
+        _resolved("model", NETWORKS, given.get("model", {}), defaults["model"]),
+        _resolved("algorithm", ALGORITHMS, given.get("algorithm", {}), defaults["algorithm"]),
+    )
 
 
 def _resolved(key: str, registry: Registry[Any], value: Any, default: Any) -> Any:

@@ -56,23 +56,37 @@ class Experiment:
 
     def sample(self, split: Split, count: int, index: int) -> tuple[Pair, Pair]:
         """A split's batch number `index`, which depends on nothing that was drawn before it."""
-        generator = torch_stream(self.config.seed, f"{split} tasks", index)
-        support, query = self.tasks.sample(split, count, generator)
+        support, query = self.tasks.sample(split, count, self._generator(split, index))
         return self._moved(support), self._moved(query)
+
+    def batch(self, split: Split, count: int, index: int) -> tuple[Pair, Pair]:
+        """The same tasks as `sample`, with those on a graph stacked so that they run as one."""
+        stacked = self.tasks.stacked(split, count, self._generator(split, index))
+        if stacked is None:
+            return self.sample(split, count, index)
+        return self._moved(stacked[0]), self._moved(stacked[1])
 
     def evaluate(self, split: Split, count: int, steps: int) -> dict[str, float | None]:
         """Each score's mean and 95% interval, on the first `count` tasks after `steps` steps."""
+        summary = {}
+        for name, values in self.scores(split, count, steps).items():
+            summary[name], summary[f"{name}_ci95"] = mean_and_interval(values)
+        return summary
+
+    def scores(self, split: Split, count: int, steps: int) -> dict[str, Tensor]:
+        """The scores of each of those tasks, on the CPU."""
         self.learner.eval()
         scores = defaultdict(list)
         for index, start in enumerate(range(0, count, EVALUATED_AT_ONCE)):
             size = min(EVALUATED_AT_ONCE, count - start)
-            outputs, targets = self._predicted(*self.sample(split, size, index), steps)
-            for name, values in self.tasks.scores(outputs, targets).items():
-                scores[name].append(values.cpu())
-        summary = {}
-        for name, parts in scores.items():
-            summary[name], summary[f"{name}_ci95"] = mean_and_interval(torch.cat(parts))
-        return summary
+            outputs, targets = self._predicted(*self.batch(split, size, index), steps)
+            # Scores may be float64, which some devices lack.
+            for name, values in self.tasks.scores(outputs.cpu(), targets.cpu()).items():
+                scores[name].append(values)
+        return {name: torch.cat(parts) for name, parts in scores.items()}
+
+    def _generator(self, split: Split, index: int) -> torch.Generator:
+        return torch_stream(self.config.seed, f"{split} tasks", index)
 
     def _predicted(self, support: Pair, query: Pair, steps: int) -> tuple[Tensor, Tensor]:
         """The outputs and the targets of the queries, each with a leading task dimension."""

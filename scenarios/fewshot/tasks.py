@@ -51,6 +51,12 @@ class Tasks(ABC):
     def sample(self, split: Split, count: int, generator: torch.Generator) -> tuple[Pair, Pair]:
         """The support and the query sets of `count` tasks, on the CPU."""
 
+    def stacked(
+        self, split: Split, count: int, generator: torch.Generator
+    ) -> tuple[Pair, Pair] | None:
+        """If `sample` gives a pair for each task, this may give the same tasks as one stack."""
+        return None
+
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Of one task."""

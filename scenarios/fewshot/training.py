@@ -95,7 +95,7 @@ class Training:
         self._optimizer.zero_grad()
         dropout_seed = derive_seed(config.seed, "dropout", iteration)
         with borrowed_torch_generator(dropout_seed, experiment.device):
-            tasks = experiment.sample("train", config.meta_batch, iteration)
+            tasks = experiment.batch("train", config.meta_batch, iteration)
             loss = self._learner.backward(*tasks).item()
         if not math.isfinite(loss):
             raise RunError(

@@ -18,7 +18,8 @@ from harness.modalities.graphs.inputs import GraphInput
 from meta import MetaLearner
 from meta.params import Batch
 
-from ..tasks import SPLITS, TASK_SOURCES, Split, Tasks, TaskShape, TaskSource
+from ..neighbourhoods import Neighbourhoods
+from ..tasks import SPLITS, TASK_SOURCES, Pair, Split, Tasks, TaskShape, TaskSource
 from .episodes import ClassTasks, check_enough, held_out_counts, split_classes
 
 if TYPE_CHECKING:
@@ -95,28 +96,31 @@ class NodeEpisodes(ClassTasks):
         check_enough(classes, shape, "nodes")
         assert shape.ways is not None
         self._graph, self._classes, self._shape = graph, classes, shape
+        self._neighbourhoods = Neighbourhoods(graph.features, graph.edge_index)
         self.input_shape = (graph.features.shape[1],)
         self.outputs = shape.ways
 
     def sample(
         self, split: Split, count: int, generator: torch.Generator
     ) -> tuple[list[Batch], list[Batch]]:
-        members, shots = list(self._classes[split].values()), self._shape.shots
-        each = shots + self._shape.queries_in(split)
-        support, query = [], []
-        for _ in range(count):
-            chosen = torch.randperm(len(members), generator=generator)[: self.outputs]
-            drawn = [
-                members[at][torch.randperm(len(members[at]), generator=generator)[:each]]
-                for at in chosen.tolist()
-            ]
-            support.append(self._batch([nodes[:shots] for nodes in drawn]))
-            query.append(self._batch([nodes[shots:] for nodes in drawn]))
+        support, query = (
+            [(self._around(row), labels) for row in nodes]
+            for nodes, labels in self._drawn(split, count, generator)
+        )
+        return support, query
+
+    def stacked(self, split: Split, count: int, generator: torch.Generator) -> tuple[Pair, Pair]:
+        support, query = (
+            (self._neighbourhoods.around(nodes), labels.repeat(count, 1))
+            for nodes, labels in self._drawn(split, count, generator)
+        )
         return support, query
 
     def training_nodes(self) -> Batch:
         """Every node of the training classes, for supervised training."""
-        return self._batch(list(self._classes["train"].values()))
+        by_class = list(self._classes["train"].values())
+        sizes = torch.tensor([len(nodes) for nodes in by_class])
+        return self._around(torch.cat(by_class)), torch.repeat_interleave(sizes)
 
     def placeholder(self, rows: int) -> "Data":
         data = GraphInput(*self.input_shape).placeholder(rows)
@@ -135,9 +139,20 @@ class NodeEpisodes(ClassTasks):
         names = {split: list(self._classes[split]) for split in SPLITS}
         return {"credit": self._graph.credit, "classes": names}
 
-    def _batch(self, by_class: list[Tensor]) -> Batch:
-        sizes = torch.tensor([len(nodes) for nodes in by_class])
-        return self._around(torch.cat(by_class)), torch.repeat_interleave(sizes)
+    def _drawn(self, split: Split, count: int, generator: torch.Generator) -> list[Batch]:
+        """For the support and the query sets: a row of nodes for each task, and their labels."""
+        members, shots = list(self._classes[split].values()), self._shape.shots
+        each = shots + self._shape.queries_in(split)
+        drawn = [
+            members[at][torch.randperm(len(members[at]), generator=generator)[:each]]
+            for _ in range(count)
+            for at in torch.randperm(len(members), generator=generator)[: self.outputs].tolist()
+        ]
+        nodes = torch.stack(drawn).view(count, self.outputs, each)
+        return [
+            (part.flatten(1), torch.arange(self.outputs).repeat_interleave(part.shape[2]))
+            for part in (nodes[:, :, :shots], nodes[:, :, shots:])
+        ]
 
     def _around(self, nodes: Tensor) -> "Data":
         """With `nodes` as their new numbers, and only the edges whose messages reach them."""

@@ -9,11 +9,13 @@ from harness import InputError
 from harness.core.storage import read_json
 from harness.data.dataset import DATASETS
 from harness.modalities.graphs.gat import GAT
+from meta.algorithms.tasks import take
 from scenarios.fewshot.algorithms import ALGORITHMS
 from scenarios.fewshot.baseline import fine_tuning_baseline
 from scenarios.fewshot.config import MamlConfig
 from scenarios.fewshot.experiment import Experiment
-from scenarios.fewshot.node_network import AtNodes
+from scenarios.fewshot.neighbourhoods import Neighbourhoods
+from scenarios.fewshot.node_network import AtNodes, NodeGAT
 from scenarios.fewshot.sources.episodes import split_classes
 from scenarios.fewshot.sources.nodes import NodeEpisodes
 from scenarios.fewshot.tasks import SPLITS, TaskShape
@@ -66,13 +68,62 @@ def test_a_tasks_subgraph_gives_the_logits_of_the_whole_graph(numbered):
         torch.testing.assert_close(AtNodes(gat.conv1, gat.conv2)(inputs), whole[nodes_of(inputs)])
 
 
-@pytest.mark.parametrize("algorithm", list(ALGORITHMS))
-def test_every_algorithm_gives_the_graph_network_a_meta_gradient(algorithm):
-    experiment = Experiment(small(algorithm=algorithm, steps=2))
-    assert experiment.learner.backward(*experiment.sample("train", 2, 0)).isfinite()
-    gradient = experiment.learner.model.encoder.lin.weight.grad
-    assert gradient.isfinite().all()
-    assert gradient.any()
+@pytest.mark.parametrize(
+    ("algorithm", "words"), [*((name, 70) for name in ALGORITHMS), ("maml", 700), ("anil", 700)]
+)
+def test_a_batch_of_tasks_has_the_meta_gradient_of_a_loop_through_pyg(algorithm, words):
+    dataset = {"name": "graph", "graph": GRAPH | {"words": words}}
+    config = small(
+        dataset=dataset, algorithm=algorithm, steps=2, inner_lr=0.5, model={"dropout": 0}
+    )
+    batched, looped = Experiment(config), Experiment(config)
+    with torch.no_grad():  # A head of zeros would hide its attention.
+        for weight in batched.learner.model.head.parameters():
+            weight.normal_(std=0.3)
+    looped.learner.load_state_dict(batched.learner.state_dict())
+    torch.testing.assert_close(
+        batched.learner.backward(*batched.batch("train", 3, 0)),
+        looped.learner.backward(*looped.sample("train", 3, 0)),
+    )
+    assert batched.learner.vectorized
+    assert (batched.batch("train", 1, 0)[0][0].columns is None) == (words == 70)
+    assert batched.learner.model.encoder.lin.weight.grad.any()
+    ours, theirs = ({n: p.grad for n, p in e.learner.named_parameters()} for e in (batched, looped))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("head", ["attention", "linear"])
+@pytest.mark.parametrize("nonzeros", [3, 40], ids=["sparse", "dense"])
+def test_neighbourhoods_give_the_logits_and_gradients_of_pyg_on_the_whole_graph(head, nonzeros):
+    features = torch.zeros(30, 64).scatter(1, torch.randint(64, (30, nonzeros)), 1.0)
+    features = features.double() * 30 * torch.randn(30, 64)
+    features[3] = 0
+    # One-way edges, a repeated one, a self-loop, and the nodes 25 to 29 without any.
+    edges = torch.cat([torch.randint(25, (2, 60)), torch.tensor([[1, 1, 2], [2, 2, 2]])], 1)
+    sets = torch.tensor([[2, 3, 29], [27, 26, 25], [7, 1, 2]])
+    model = NodeGAT(head=head).build((64,), 2).double().eval()
+    weights = [torch.nn.init.normal_(weight) for weight in model.parameters()]
+    stacked = Neighbourhoods(features, edges).around(sets)
+    assert (stacked.columns is None) == (nonzeros == 40)
+    ours = torch.stack([model(take(stacked, task)) for task in range(3)])
+    theirs = model(Data(x=features, edge_index=edges, nodes=sets.flatten())).view(3, 3, 2)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), weights) for x in (ours, theirs)))
+
+
+def test_a_batch_runs_the_model_as_often_as_one_task_does():
+    experiment, calls = Experiment(small()), []
+    experiment.learner.model.register_forward_hook(lambda *_: calls.append(1))
+    experiment.learner.backward(*experiment.batch("train", 4, 0))
+    assert len(calls) == 2
+
+
+def test_proto_maml_brings_a_linear_head_and_other_runs_store_no_new_setting():
+    config = small(algorithm="proto-maml", model={"name": "gat", "hidden": 4})
+    assert (config.model.head, config.model.hidden) == ("linear", 4)
+    assert MamlConfig(**config.model_dump(mode="json")) == config
+    stored = small().model_dump(mode="json")["model"]
+    assert stored == {"name": "gat", "hidden": 8, "heads": 8, "dropout": 0.4}
 
 
 def test_the_baseline_owes_nothing_to_meta_training_and_leaves_the_generator_alone():
@@ -116,6 +167,8 @@ def test_the_command_shows_both_methods_with_intervals(tmp_path, command):
         ({"shots": 15}, "has 20 nodes, and a task needs 25"),
         ({"model": "mlp"}, "need 'gat'"),
         ({"dataset": "sinusoids", "model": "gat"}, "takes no others"),
+        ({"algorithm": "proto-maml", "model": {"head": "attention"}}, "needs a linear head"),
+        ({"algorithm": "proto-maml", "dataset": "sinusoids"}, "needs classes"),
         ({"compile": True}, "shape of its own"),
         ({"dataset": {"name": "graph", "graph": "digits"}}, "not a graph"),
         ({"dataset": {"name": "graph", "graph": GRAPH | {"labels": "all"}}}, "no effect"),

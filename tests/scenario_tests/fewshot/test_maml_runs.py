@@ -95,10 +95,10 @@ def test_every_algorithm_trains_and_classifies_unseen_classes(name, pictures, tm
     assert MamlConfig(**run.settings) == config
 
 
-def test_every_learner_of_meta_has_a_name():
+def test_every_learner_of_meta_has_a_name(pictures):
     exported = (getattr(meta, name) for name in meta.__all__)
     learners = {x for x in exported if isinstance(x, type) and issubclass(x, meta.MetaLearner)}
-    named = {name: Experiment(MamlConfig(algorithm=name)).learner for name in ALGORITHMS}
+    named = {name: Experiment(on_pictures(pictures, algorithm=name)).learner for name in ALGORITHMS}
     assert {type(learner) for learner in named.values()} == learners - {meta.MetaLearner}
     assert (named["maml"].first_order, named["fomaml"].first_order) == (False, True)
 
