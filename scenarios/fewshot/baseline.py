@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -25,29 +25,30 @@ def fine_tuning_baseline(experiment: Experiment) -> dict[str, Any]:
     config = experiment.config
     if not isinstance(config.dataset, NodeTasks):
         return {}
-    baseline, chosen = fine_tuned(experiment, config.dataset.pretraining_epochs)
+    encoders = pretrained_encoders(experiment, config.dataset.pretraining_epochs)
+    baseline, chosen = fine_tuned(experiment, encoders)
     test = baseline.evaluate("test", config.test_tasks, config.steps)
     return {"baseline": {"validation": chosen, "test": test}}
 
 
 def fine_tuned(
-    experiment: Experiment, epochs: tuple[int, ...]
+    experiment: Experiment, encoders: Iterable[tuple[int, Params]]
 ) -> tuple[Experiment, dict[str, Any]]:
-    """A copy whose encoder is pre-trained for the best of `epochs`, and its validation scores."""
+    """A copy with the encoder that does best on validation tasks, and its scores there."""
     config, baseline = experiment.config, copy.copy(experiment)
     baseline.learner = experiment.new_learner()
     encoder = baseline.learner.model.get_submodule("encoder")
     candidates = []
-    for epoch, weights in _pretrained_encoders(experiment, epochs):
+    for epochs, weights in encoders:
         encoder.load_state_dict(weights)
         scores = baseline.evaluate("validation", config.validation_tasks, config.steps)
-        candidates.append(({"epochs": epoch, **scores}, weights))
+        candidates.append(({"epochs": epochs, **scores}, weights))
     chosen, weights = max(candidates, key=lambda pair: pair[0]["accuracy"] or -math.inf)
     encoder.load_state_dict(weights)
     return baseline, chosen
 
 
-def _pretrained_encoders(
+def pretrained_encoders(
     experiment: Experiment, epochs: tuple[int, ...]
 ) -> Iterator[tuple[int, Params]]:
     """The first layer after each of `epochs`, on all the labels of the training classes."""
