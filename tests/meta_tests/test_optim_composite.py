@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from meta_tests.test_optim import in_float64  # noqa: F401
 from meta_tests.test_torch_optimizers import assert_same, batches, network, torch_kinds, train
+from torch import nn
 
 import meta
 from meta.optim import SGD, Adafactor, Adam, Grouped, NAdam, Scheduled, from_torch
@@ -111,6 +112,37 @@ def test_a_learner_takes_them_vectorised(algorithm, in_float64):  # noqa: F811
 
 def test_one_member_that_is_not_elementwise_makes_the_whole_so():
     assert not Scheduled(Grouped({"a": SGD(0.1), "*": Adafactor(0.1)}), halving).elementwise
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+def test_a_learner_learns_a_schedule_that_it_owns(as_function, in_float64):  # noqa: F811
+    factors, data = nn.Parameter(torch.tensor([1.0, 0.5])), tasks()
+    schedule = (lambda step: factors[1] if step else 1.0) if as_function else factors
+
+    def inner(lr):
+        return Grouped({"4": Scheduled(SGD(lr), schedule), "*": None})
+
+    learner = meta.MAML(network()[0], F.mse_loss, lr=0.1, steps=2, inner=inner)
+    with pytest.raises(ValueError, match="reaches the learner's parameters only"):
+        learner.backward(*data)
+    learner.factors = factors
+    learner.backward(*data)
+    slope, losses = factors.grad[1].item(), []
+    for value in (0.5 + 1e-6, 0.5 - 1e-6):
+        factors.detach()[1] = value
+        losses.append(learner.backward(*data).item())
+    assert slope == pytest.approx((losses[0] - losses[1]) / 2e-6, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("member", "message"), [(SGD(0.1, weight_decay=0.1), "weight_decay"), (None, "frozen")]
+)
+def test_implicit_maml_refuses_a_group_that_moves_its_solution(member, message):
+    def inner(lr):
+        return Scheduled(Grouped({"4": member, "*": SGD(lr)}), halving)
+
+    with pytest.raises(ValueError, match=message):
+        meta.ImplicitMAML(network()[0], F.mse_loss, lr=0.1, steps=2, inner=inner)
 
 
 @pytest.mark.parametrize(
