@@ -1,8 +1,10 @@
 """Compare a model's derivatives, as `functional_forward` gives them, with finite differences."""
 
 import copy
+import functools
 import math
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -152,8 +154,7 @@ class _Line:
         arguments |= {key: x.clone() for key, x in zip(self._keys, point[count:], strict=True)}
         args = [value for key, value in arguments.items() if isinstance(key, int)]
         kwargs = {key: value for key, value in arguments.items() if isinstance(key, str)}
-        devices = list({value.device for value in point if value.is_cuda})
-        with torch.random.fork_rng(devices):  # Every call draws the same dropout masks.
+        with _keeping_random_state(point):  # Every call draws the same dropout masks.
             output = functional_forward(self._model, params, *args, **kwargs)
         outputs = [_real(value) for value in tensors_in(output) if _is_continuous(value)]
         if not outputs:
@@ -178,8 +179,22 @@ def _require_callable(model: nn.Module, inputs: tuple[Any, ...], kwargs: dict[st
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
     params = {name: p.detach() for name, p in model.named_parameters() if not is_lazy(p)}
     inputs, kwargs = _mapped((inputs, kwargs), lambda tensor: tensor.detach().clone())
-    with torch.random.fork_rng(list({p.device for p in params.values() if p.is_cuda})):
+    with _keeping_random_state([*params.values(), *tensors_in((inputs, kwargs))]):
         functional_forward(model, params, *inputs, **kwargs)
+
+
+def _keeping_random_state(tensors: list[Tensor]) -> AbstractContextManager[None]:
+    devices: list[Any] = list({tensor.device for tensor in tensors if not tensor.is_cpu})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cuda")
+
+
+@functools.cache
+def _home_of_float64(device: torch.device) -> torch.device:
+    try:
+        torch.zeros(1, dtype=torch.float64, device=device)
+    except (TypeError, RuntimeError):  # As on MPS.
+        return torch.device("cpu")
+    return device
 
 
 def _in_float64(model: nn.Module) -> nn.Module:
@@ -193,12 +208,12 @@ def _in_float64(model: nn.Module) -> nn.Module:
 
 
 def _widened(value: Any) -> Any:
-    """A detached float64 copy of the tensors in `value`."""
+    """A detached float64 copy of the tensors in `value`, on the CPU if their device has none."""
 
     def widen(tensor: Tensor) -> Tensor:
         inexact = tensor.is_floating_point() or tensor.is_complex()
         dtype = torch.promote_types(tensor.dtype, torch.float64) if inexact else tensor.dtype
-        return tensor.detach().to(dtype, copy=True)
+        return tensor.detach().to(_home_of_float64(tensor.device)).to(dtype, copy=True)
 
     return _mapped(value, widen)
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 
 from .forward import functional_forward
+from .internals.modules import CHILDREN, PARAMETERS, children_of, parameters_of
 from .params import Params
 
 
@@ -69,7 +70,7 @@ class MetaMonkey(nn.Module):
         self._follow_net()
         # A shallow copy of this module, since a cycle would keep the table's graphs in memory.
         registry = self._table.registry = nn.Module()
-        registry._parameters, registry._modules = self._parameters, self._modules
+        vars(registry).update({PARAMETERS: parameters_of(self), CHILDREN: children_of(self)})
         return self._table
 
     @parameters.setter

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-import torch
 from torch import Tensor, nn
-from torch._C._functorch import maybe_get_level
-from torch.nn.modules.batchnorm import _NormBase
 
+from ..internals import NormBase, buffers_of
+from ..internals.transforms import is_from_outside, vmap_levels
 from ..params import Params
 from .inventory import Inventory
 from .replica import Replica
@@ -15,11 +14,11 @@ from .tensors import memory_of
 
 def follow_vmap(modules: Iterable[nn.Module], held: dict[int, Tensor], among: list[Tensor]) -> None:
     """Give running statistics the vmapped dimensions of `among`, so each task updates its own."""
-    norms = [m for m in modules if isinstance(m, _NormBase) and m.training]
+    norms = [m for m in modules if isinstance(m, NormBase) and m.training]
     if not norms:
         return
     # One tensor for each nesting level stands for the others there.
-    levels = {_batch_levels(tensor): tensor for tensor in among}
+    levels = {vmap_levels(tensor): tensor for tensor in among}
     levels.pop((), None)
     for norm in norms if levels else ():
         for own in norm.running_mean, norm.running_var:
@@ -30,15 +29,6 @@ def follow_vmap(modules: Iterable[nn.Module], held: dict[int, Tensor], among: li
                 held[id(own)] = value
 
 
-def _batch_levels(tensor: Tensor) -> tuple[int, ...]:
-    levels = []
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        if torch._C._functorch.is_batchedtensor(tensor):
-            levels.append(maybe_get_level(tensor))
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tuple(levels)
-
-
 def write_back(
     buffers: Params, params: Mapping[str, Tensor], inventory: Inventory, replica: Replica
 ) -> None:
@@ -47,7 +37,7 @@ def write_back(
     untouchable = {memory_of(own) for own in inventory.buffers.values()}
     untouchable |= {memory_of(params[name]) for name in inventory.buffers if name in params}
     for name, (module, key) in inventory.buffer_slots.items():
-        value = replica[module]._buffers.get(key)
+        value = buffers_of(replica[module]).get(key)
         if value is None or id(inventory.buffers.get(name)) in read_only:
             continue
         value, target = value.detach(), buffers.get(name)
@@ -59,7 +49,7 @@ def write_back(
 def _overwrite(target: Tensor, value: Tensor) -> bool:
     if target.requires_grad or (target.shape, target.dtype) != (value.shape, value.dtype):
         return False
-    if maybe_get_level(target) < maybe_get_level(value):  # It is from outside the transform.
+    if is_from_outside(target, value):
         return False
     try:
         target.copy_(value)

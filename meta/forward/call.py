@@ -1,23 +1,26 @@
 """Run a module on substitute weights."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from types import MethodType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from ..internals import buffers_of, transforms_active
 from ..params import Params
 from .buffers import follow_vmap, write_back
+from .chain import as_chain, run_chain
 from .custom_functions import refuse_second_derivatives
 from .guard import Guard
 from .inventory import Inventory
 from .replica import Replica
+from .special_modules import require_weights_without_hooks
 from .stale import allow, stale_tensors
 from .tensors import memory_of, tensors_in
 
 
 def functional_forward(
-    module: nn.Module,
+    module: nn.Module | Callable[..., Any],
     params: Mapping[str, Tensor],
     /,
     *args: Any,
@@ -30,7 +33,8 @@ def functional_forward(
     read, so threads may share it. What cannot be done right raises, with the cause and a remedy.
 
     Args:
-        module: Any module, in the train or eval mode that the call should have.
+        module: Any module, in the train or eval mode that the call should have. Or a bound method
+            of one, such as `model.generate`: the names are then those of the method's module.
         params: Tensors by name: some or all of `named_parameters()`, or a whole `state_dict()`.
             One name of a tied weight stands for all. They are never written to.
         buffers: Where running statistics accumulate. Its entries override the module's buffers,
@@ -43,28 +47,45 @@ def functional_forward(
         >>> meta.functional_forward(model, {"weight": torch.ones(1, 2)}, torch.ones(2))
         tensor([2.])
     """
-    _require_types(module, params, buffers)
+    method = None
+    if isinstance(module, MethodType) and isinstance(module.__self__, nn.Module):
+        method, module = module, module.__self__
+        require_weights_without_hooks(method)
+    if not isinstance(module, nn.Module):
+        raise TypeError(
+            "module must be an nn.Module or a bound method of one, such as model.generate, "
+            f"not {type(module).__name__}."
+        )
+    if type(params) is not dict or buffers is not None:
+        _require_mappings(params, buffers)
     inventory = Inventory(module)
-    given = inventory.substitutes(params, buffers or {})
-    held = {id(own): given.get(id(own), own).clone() for own in inventory.buffers.values()}
-    held |= {id(own): given.get(id(own), own) for own in inventory.parameters.values()}
-    if inventory.buffers and torch._C._are_functorch_transforms_active():
+    given = inventory.substitutes(params, buffers)
+    is_simple_call = method is None and len(args) == 1 and type(args[0]) is Tensor and not kwargs
+    if is_simple_call and not inventory.buffer_slots and (steps := as_chain(module, given)):
+        return run_chain(steps, args[0])
+
+    weights = {name: given.get(id(own), own) for name, own in inventory.parameters.items()}
+    held = {}
+    for own in inventory.buffers.values():
+        held[id(own)] = given.get(id(own), own).clone()
+    held.update(zip(map(id, inventory.parameters.values()), weights.values(), strict=True))
+    if inventory.buffers and transforms_active():
         follow_vmap(
             inventory.modules.values(), held, [*given.values(), *tensors_in((args, kwargs))]
         )
 
     attributes = _TensorAttributes(inventory, given)
     replica = Replica(inventory.modules.values(), held, attributes.adopt)
-    for name, value in (buffers or {}).items():
+    run = replica[module] if method is None else replica.method(method)
+    for name, value in buffers.items() if buffers else ():
         if name not in inventory.buffers:  # A buffer that is None until a forward pass sets it.
             owner, key = inventory.buffer_slots[name]
-            replica[owner]._buffers[key] = value.clone()
+            buffers_of(replica[owner])[key] = value.clone()
 
     stale = stale_tensors(inventory.tensors, held, given, attributes.shared + replica.borrowed)
-    allow(stale, (*args, *kwargs.values(), *(held[id(p)] for p in inventory.parameters.values())))
-    guard = Guard(stale, {name: held[id(own)] for name, own in inventory.parameters.items()})
-    with guard:
-        output = replica[module](*args, **kwargs)
+    allow(stale, (*args, *kwargs.values(), *weights.values()))
+    with Guard(stale, weights) as guard:
+        output = run(*args, **kwargs)
     if guard.met_custom_function:
         refuse_second_derivatives(output)
     if buffers is not None:
@@ -77,25 +98,23 @@ class _TensorAttributes:
 
     def __init__(self, inventory: Inventory, given: dict[int, Tensor]) -> None:
         self.shared: list[Tensor] = []
-        self._watched = [
-            own
-            for name, own in inventory.tensors.items()
-            if name in inventory.parameters or id(own) in given
-        ]
-        self._memory: set[int] | None = None
+        self._inventory, self._given = inventory, given
+        self._memory: set[Hashable] | None = None
 
     def adopt(self, tensor: Tensor) -> Tensor:
         if self._memory is None:
-            self._memory = {memory_of(own) for own in self._watched}
+            self._memory = {
+                memory_of(own)
+                for name, own in self._inventory.tensors.items()
+                if name in self._inventory.parameters or id(own) in self._given
+            }
         if tensor.requires_grad or memory_of(tensor) in self._memory:
             self.shared.append(tensor)
             return tensor
         return tensor.clone()
 
 
-def _require_types(module: Any, params: Any, buffers: Any) -> None:
-    if not isinstance(module, nn.Module):
-        raise TypeError(f"module must be an nn.Module, not {type(module).__name__}.")
+def _require_mappings(params: Any, buffers: Any) -> None:
     if not isinstance(params, Mapping | nn.ParameterDict):
         raise TypeError(
             f"params must map names to tensors, as dict(module.named_parameters()) does, "

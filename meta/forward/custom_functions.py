@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch.autograd.function import once_differentiable
 
+from ..internals.autograd import function_of
+from ..internals.transforms import grad_transform_active
 from .tensors import graph_nodes, tensors_in
 
 _ONCE_DIFFERENTIABLE = once_differentiable(lambda ctx: None).__code__
@@ -25,16 +27,14 @@ def refuse_reentrant_checkpoint() -> None:
 
 def refuse_under_transform(function: Any) -> None:
     """Raise if torch.func differentiates a once-differentiable `function`: the order is unknown."""
-    transforms = torch._C._functorch.get_interpreter_stack() or ()
-    grad = torch._C._functorch.TransformType.Grad
-    if _is_once_differentiable(function) and any(level.key() == grad for level in transforms):
+    if _is_once_differentiable(function) and grad_transform_active():
         raise RuntimeError(_first_order_only(function))
 
 
 def refuse_second_derivatives(output: Any) -> None:
     """Make a backward pass with `create_graph=True` raise at each once-differentiable node."""
     for node in graph_nodes(tensors_in(output)):
-        function = getattr(node, "_forward_cls", None)
+        function = function_of(node)
         if _is_once_differentiable(function):
 
             def refuse(grads: Any, function: Any = function) -> None:

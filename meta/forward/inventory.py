@@ -5,8 +5,11 @@ from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from .special_modules import require_supported
+from ..internals import transforms_active
+from ..internals.modules import BUFFERS, CHILDREN, PARAMETERS, require_registries
+from .special_modules import SUSPECT_CLASSES, require_supported
 from .tensors import memory_of
 
 
@@ -18,30 +21,39 @@ class Inventory:
         self.parameters: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self.buffer_slots: dict[str, tuple[nn.Module, str]] = {}
+        require_registries()
         self._visit(root, "", ())
         self.tensors = self.parameters | self.buffers
 
     def _visit(self, module: nn.Module, prefix: str, ancestors: tuple[int, ...]) -> None:
-        require_supported(module, prefix)
+        if issubclass(type(module), SUSPECT_CLASSES):
+            require_supported(module, prefix)
         self.modules[id(module)] = module
-        for key, parameter in module._parameters.items():
+        state = module.__dict__
+        for key, parameter in state[PARAMETERS].items():
             if parameter is not None:
                 self.parameters[prefix + key] = parameter
-        for key, buffer in module._buffers.items():
+                if type(parameter) is not nn.Parameter and is_lazy(parameter):
+                    require_supported(module, prefix)
+        for key, buffer in state[BUFFERS].items():
             self.buffer_slots[prefix + key] = module, key
             if buffer is not None:
                 self.buffers[prefix + key] = buffer
-        ancestors += (id(module),)
-        for key, child in module._modules.items():
-            if child is not None and id(child) not in ancestors:
-                self._visit(child, f"{prefix}{key}.", ancestors)
+                if type(buffer) is not Tensor and is_lazy(buffer):
+                    require_supported(module, prefix)
+        if children := state[CHILDREN]:
+            ancestors += (id(module),)
+            for key, child in children.items():
+                if child is not None and id(child) not in ancestors:
+                    self._visit(child, f"{prefix}{key}.", ancestors)
 
     def substitutes(
-        self, params: Mapping[str, Tensor], buffers: Mapping[str, Tensor]
+        self, params: Mapping[str, Tensor], buffers: Mapping[str, Tensor] | None
     ) -> dict[int, Tensor]:
         """The checked values, by the id of the tensor that each replaces. `params` wins."""
-        chosen = self._resolve(buffers, self.buffer_slots, "buffers", "buffer")
-        chosen |= self._resolve(params, self.tensors, "params", "parameter or buffer")
+        chosen = self._resolve(params, self.tensors, "params", "parameter or buffer")
+        if buffers:
+            chosen = self._resolve(buffers, self.buffer_slots, "buffers", "buffer") | chosen
         self._require_one_precision(chosen)
         return chosen
 
@@ -77,7 +89,8 @@ class Inventory:
     def _unknown(self, name: str, known: Collection[str], argument: str, kind: str) -> str:
         if str(name).endswith("_extra_state"):
             return f"{name!r} is extra state, which cannot be substituted. Leave it out."
-        message = f"{argument} names {name!r}, which is not a {kind} of the module."
+        root = type(next(iter(self.modules.values()))).__name__
+        message = f"{argument} names {name!r}, which is not a {kind} of the {root}."
         if name in self.parameters:
             return f"{message} It is a parameter: pass it in params."
         nearest = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
@@ -109,4 +122,4 @@ def _interchangeable(first: Tensor, second: Tensor) -> bool:
         second.stride(),
     ):
         return True
-    return not torch._C._are_functorch_transforms_active() and torch.equal(first, second)
+    return not transforms_active() and torch.equal(first, second)

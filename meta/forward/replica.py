@@ -15,15 +15,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from .special_modules import class_for_copy, prepare_copy
-from .spectral_norm import SpectralNormHook
+from ..internals.modules import (
+    BUFFERS,
+    CHILDREN,
+    HOOK_TABLES,
+    PARAMETERS,
+    SPECTRAL_NORM,
+    UNCOMPILED_FUNCTION,
+)
+from .special_modules import ADJUSTED_ATTRIBUTES, ADJUSTED_CLASSES, prepare_copy
+from .spectral_norm import SpectralNormHook, SpectralNormParametrization
 
 _ATOMS = frozenset({bool, int, float, str, type(None), torch.Size, torch.dtype, torch.device})
 _PLAIN_CONTAINERS = frozenset({dict, OrderedDict, list, set})
-_REGISTRIES = frozenset({"_parameters", "_buffers", "_modules"})
-_HOOK_TABLES = frozenset(
-    key for key, value in vars(nn.Module()).items() if isinstance(value, dict | set)
-).difference(_REGISTRIES)
+_REGISTRIES = PARAMETERS, BUFFERS, CHILDREN
+_TABLES = frozenset({*_REGISTRIES, *HOOK_TABLES})
 _STANDARD_SETTERS = (dict.__setitem__, OrderedDict.__setitem__, deque.__setitem__)
 
 
@@ -51,28 +57,39 @@ class Replica:
     def __getitem__(self, module: nn.Module) -> nn.Module:
         return self._copies[id(module)]
 
+    def method(self, method: MethodType) -> Callable[..., Any]:
+        """A method of one of the modules, bound to its copy."""
+        return self._rebound(method)
+
     def _copy_modules(self, modules: Iterable[nn.Module]) -> None:
         # Every module and its containers exist before any is filled, as references go any way.
         copies = self._copies
-        shells, containers, attributes = [], [], []
+        registries, containers, attributes, adjusted = [], [], [], []
         for module in modules:
             if id(module) in copies:
                 continue
-            if isinstance(module, torch.jit.ScriptModule):
+            cls = type(module)
+            if issubclass(cls, torch.jit.ScriptModule):
                 copies[id(module)] = module
                 continue
-            shell = copies[id(module)] = object.__new__(class_for_copy(module))
-            shells.append(shell)
+            shell = copies[id(module)] = object.__new__(
+                SpectralNormParametrization if cls is SPECTRAL_NORM else cls
+            )
             state = module.__dict__.copy()
             object.__setattr__(shell, "__dict__", state)
+            if issubclass(cls, ADJUSTED_CLASSES) or not ADJUSTED_ATTRIBUTES.isdisjoint(state):
+                adjusted.append(shell)
             for key, value in state.items():
-                if key in _HOOK_TABLES and not value:  # Most of a typical module's attributes.
-                    state[key] = type(value)()
-                    continue
+                if key in _TABLES:
+                    if not value:  # Most of a typical module's attributes.
+                        state[key] = type(value)()
+                        continue
+                    if key in _REGISTRIES:
+                        state[key] = value = value.copy()
+                        registries.append(value)
+                        continue
                 kind = type(value)
-                if kind in _ATOMS or key in _REGISTRIES:
-                    continue
-                if kind is tuple and _ATOMS.issuperset(map(type, value)):
+                if kind in _ATOMS or (kind is tuple and _ATOMS.issuperset(map(type, value))):
                     continue
                 if kind in _PLAIN_CONTAINERS:
                     if id(value) not in copies:
@@ -84,18 +101,15 @@ class Replica:
                     state[key] = self._owned(value)
                 else:
                     attributes.append((state, key, value))
-        for shell in shells:
-            state = shell.__dict__
-            for key in _REGISTRIES:
-                registry = state[key] = state[key].copy()
-                for name, member in registry.items():
-                    known = copies.get(id(member))
-                    registry[name] = self._owned(member) if known is None else known
+        for registry in registries:
+            for name, member in registry.items():
+                known = copies.get(id(member))
+                registry[name] = self._owned(member) if known is None else known
         for container in containers:
             self._fill(container)
         for state, key, value in attributes:
             state[key] = self._owned(value)
-        for shell in shells:
+        for shell in adjusted:
             prepare_copy(shell)
 
     def _fill(self, container: Any) -> None:
@@ -172,8 +186,8 @@ class Replica:
         return self._rebind_function(value)
 
     def _rebind_function(self, function: Any) -> Any:
-        if hasattr(function, "_torchdynamo_orig_callable"):
-            return self._rebound(function._torchdynamo_orig_callable)
+        if hasattr(function, UNCOMPILED_FUNCTION):
+            return self._rebound(getattr(function, UNCOMPILED_FUNCTION))
         before = function.__closure__ or ()
         cells = tuple(self._rebind_cell(cell) for cell in before)
         defaults = self._rebound(function.__defaults__)

@@ -1,14 +1,39 @@
 """The kinds of module that a plain structural copy would get wrong."""
 
+from types import MethodType
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.nn.utils import parametrize
-from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-from .spectral_norm import SpectralNormParametrization
+from ..internals import buffers_of, children_of, kernels, parameters_of, unsupported
+from ..internals.modules import (
+    CHILDREN,
+    COMPILED_CALL,
+    COMPILED_WRAPPER_MARK,
+    HOOK_TABLES,
+    SPECTRAL_NORM,
+    SPECTRAL_VECTORS,
+    UNCOMPILED_MODULE,
+)
 
 GRAPH_CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
+
+SUSPECT_CLASSES: tuple[type, ...] = (
+    torch.jit.ScriptModule,
+    nn.parallel.DistributedDataParallel,
+    parametrize.ParametrizationList,
+    *([nn.Module] if kernels.weight_norm is None else []),
+)
+"""`require_supported` passes any other module, unless it has lazy tensors."""
+
+ADJUSTED_CLASSES = nn.RNNBase, nn.DataParallel
+ADJUSTED_ATTRIBUTES = frozenset({COMPILED_CALL, COMPILED_WRAPPER_MARK, "cached"})
+"""`prepare_copy` leaves a module as it is, unless it has such a class or attribute."""
 
 
 def require_supported(module: nn.Module, prefix: str) -> None:
@@ -25,17 +50,63 @@ def require_supported(module: nn.Module, prefix: str) -> None:
             f"{_describe(module, prefix)} synchronises the gradients of its own weights only. "
             "Use its .module, and reduce the gradients yourself."
         )
-    for tensor in (*module._parameters.values(), *module._buffers.values()):
-        if tensor is not None and is_lazy(tensor):
-            raise ValueError(
-                f"{_describe(module, prefix)} is lazy and has no weights yet. "
-                "Call the model once on an input first."
-            )
-    if parametrize._cache_enabled and parametrize.is_parametrized(module):
+    tensors = *parameters_of(module).values(), *buffers_of(module).values()
+    if any(is_lazy(tensor) for tensor in tensors):
+        raise ValueError(
+            f"{_describe(module, prefix)} is lazy and has no weights yet. "
+            "Call the model once on an input first."
+        )
+    if isinstance(module, parametrize.ParametrizationList):
+        _require_known_parametrizations(module, prefix)
+    if kernels.weight_norm is None and any(
+        "WeightNorm" in type(part).__name__ for part in (module, *_hooks(module))
+    ):
+        raise unsupported("The second derivative of weight_norm", "its kernel's name")
+
+
+def _require_known_parametrizations(steps: nn.Module, prefix: str) -> None:
+    if _CACHE_WITNESS.value is _CACHE_WITNESS.value:
         raise RuntimeError(
-            f"Inside parametrize.cached(), {_describe(module, prefix)} would reuse weights from "
+            f"Inside parametrize.cached(), {_describe(steps, prefix)} would reuse weights from "
             "another call. Make the call outside that block."
         )
+    for step in children_of(steps).values():
+        kind = type(step)
+        if kind.__module__ == parametrizations.__name__ and "Spectral" in kind.__name__:
+            is_known = kind is SPECTRAL_NORM and {*buffers_of(step)} in ({*SPECTRAL_VECTORS}, set())
+            if not is_known:
+                raise unsupported("The derivative of spectral_norm", "its class and its vectors")
+
+
+class _Alias(nn.Module):
+    def forward(self, value: torch.Tensor) -> torch.Tensor:
+        return value.detach()
+
+
+def _cache_witness() -> nn.Module:
+    """A module whose `value` is a new object on each read, except in `parametrize.cached()`."""
+    module = nn.Module()
+    module.register_buffer("value", torch.empty(0, device="cpu"))
+    return parametrize.register_parametrization(module, "value", _Alias())
+
+
+_CACHE_WITNESS = _cache_witness()
+
+
+def require_weights_without_hooks(method: MethodType) -> None:
+    """Refuse a method that would read a weight which only calling its module recomputes."""
+    module: Any = method.__self__
+    recomputing = prune.BasePruningMethod, SpectralNorm, WeightNorm
+    if method != module.__call__ and any(isinstance(h, recomputing) for h in _hooks(module)):
+        raise TypeError(
+            f"This {type(module).__name__} computes a weight in a hook, which its method "
+            f"{method.__name__} does not run. Pass the module, or use torch.nn.utils.parametrize."
+        )
+
+
+def _hooks(module: nn.Module) -> list[Any]:
+    tables = (module.__dict__.get(key) for key in HOOK_TABLES)
+    return [hook for table in tables if isinstance(table, dict) for hook in table.values()]
 
 
 def graph_caches(module: nn.Module) -> list[str]:
@@ -44,16 +115,12 @@ def graph_caches(module: nn.Module) -> list[str]:
     return [key for key in GRAPH_CACHES if key in state] if state.get("cached") is True else []
 
 
-def class_for_copy(module: nn.Module) -> type[nn.Module]:
-    return SpectralNormParametrization if type(module) is _SpectralNorm else type(module)
-
-
 def prepare_copy(copy: nn.Module) -> None:
     """Cut the ties between a fresh copy and the original's compiled code, caches and devices."""
     state = copy.__dict__
-    state.pop("_compiled_call_impl", None)
-    if "dynamo_ctx" in state:  # torch.compile's wrapper, known without importing the compiler
-        state["forward"] = state["_modules"]["_orig_mod"].__call__
+    state.pop(COMPILED_CALL, None)
+    if COMPILED_WRAPPER_MARK in state:  # Known without importing the compiler.
+        state["forward"] = state[CHILDREN][UNCOMPILED_MODULE].__call__
     elif caches := graph_caches(copy):
         state.update(dict.fromkeys(caches))
     elif isinstance(copy, nn.RNNBase):

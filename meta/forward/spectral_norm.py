@@ -4,29 +4,34 @@ In training mode torch iterates on the weight under `no_grad`, so autograd misse
 derivative until the iteration has converged. These give torch's values and the whole derivative.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from ..internals.autograd import recording_checkpoint
+from ..internals.modules import SPECTRAL_VECTORS, buffers_of
 
 
-class SpectralNormParametrization(_SpectralNorm):
-    """Stands in for `torch.nn.utils.parametrizations.spectral_norm`."""
+class SpectralNormParametrization(nn.Module):
+    """Stands in for `torch.nn.utils.parametrizations.spectral_norm`, on a copy of its state."""
+
+    dim: int
+    eps: float
+    n_power_iterations: int
 
     def forward(self, weight: Tensor) -> Tensor:
-        if weight.dim() == 1 or not self.training:
-            return super().forward(weight)
-        matrix = self._reshape_weight_to_matrix(weight)
-        # A later use in this call continues the iteration, and so its derivative.
-        v: Any = self.__dict__.get("_live_v", self._v)
-        u, v = _iterate(matrix, v, self.n_power_iterations, self.eps)
-        self.__dict__["_live_v"] = v
-        self._buffers.update(_u=u.detach(), _v=v.detach())
+        if weight.dim() == 1:
+            return F.normalize(weight, dim=0, eps=self.eps)
+        matrix = weight.movedim(self.dim, 0).flatten(1)
+        left, right = SPECTRAL_VECTORS
+        u, v = getattr(self, left), getattr(self, right)
+        if self.training:
+            # A later use in this call continues the iteration, and so its derivative.
+            v = self.__dict__.get("_live_v", v)
+            u, v = _iterate(matrix, v, self.n_power_iterations, self.eps)
+            self.__dict__["_live_v"] = v
+            buffers_of(self).update({left: u.detach(), right: v.detach()})
         return weight / torch.vdot(u, matrix @ v)
 
 
@@ -41,7 +46,7 @@ class SpectralNormHook(SpectralNorm):
         u = self.__dict__.get("_live_u", getattr(module, f"{self.name}_u"))
         v, u = _iterate(matrix.t(), u, self.n_power_iterations, self.eps)
         self.__dict__["_live_u"] = u
-        module._buffers.update({f"{self.name}_u": u.detach(), f"{self.name}_v": v.detach()})
+        buffers_of(module).update({f"{self.name}_u": u.detach(), f"{self.name}_v": v.detach()})
         return weight / torch.dot(u, matrix @ v)
 
 

@@ -1,16 +1,29 @@
 """Find the tensors through which a copy could still reach the values that were replaced."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 
 from torch import Tensor
 
 from .tensors import graph_nodes, memory_of
 
+Forbidden = dict[int, tuple[str, str]]
+"""By a tensor's id, why it may not be read: a message, and the weight's name to put in it."""
+
+_REACHED_DIRECTLY = (
+    "The forward pass reads the module's own {!r}, not its substitute, through a reference that "
+    "cannot be redirected, such as a global or a helper object. Reach it through `self`, or make "
+    "the helper an nn.Module."
+)
+_COMPUTED_EARLIER = (
+    "The forward pass reads a stored tensor that was made from the module's own {!r}, so it would "
+    "ignore the substitute. Compute it inside forward(), or store `.detach().clone()` of it if it "
+    "is meant to be a constant."
+)
+
 
 def stale_tensors(
     own: dict[str, Tensor], held: dict[int, Tensor], given: dict[int, Tensor], loose: list[Tensor]
-) -> dict[int, Callable[[], str]]:
+) -> Forbidden:
     """The error to give if the forward pass reads each such tensor, by the tensor's id.
 
     Args:
@@ -19,8 +32,8 @@ def stale_tensors(
         given: The part of `held` that the caller chose.
         loose: Unregistered tensors that the copy shares with the module.
     """
-    stale: dict[int, Callable[[], str]] = {
-        id(tensor): partial(_reached_directly, name)
+    stale: Forbidden = {
+        id(tensor): (_REACHED_DIRECTLY, name)
         for name, tensor in own.items()
         if held[id(tensor)] is not tensor
     }
@@ -31,11 +44,11 @@ def stale_tensors(
         for tensor in loose if replaced else ():
             name = by_memory.get(memory_of(tensor)) or _source(tensor, by_id)
             if name:
-                stale.setdefault(id(tensor), partial(_computed_earlier, name))
+                stale.setdefault(id(tensor), (_COMPUTED_EARLIER, name))
     return stale
 
 
-def allow(stale: dict[int, Callable[[], str]], deliberate: Iterable[object]) -> None:
+def allow(stale: Forbidden, deliberate: Iterable[object]) -> None:
     """Clear the tensors that the caller passed in, as their use is meant."""
     for value in deliberate:
         stale.pop(id(value), None)
@@ -44,19 +57,3 @@ def allow(stale: dict[int, Callable[[], str]], deliberate: Iterable[object]) -> 
 def _source(tensor: Tensor, names: dict[int, str]) -> str | None:
     leaves = (id(getattr(node, "variable", None)) for node in graph_nodes([tensor]))
     return next((names[leaf] for leaf in leaves if leaf in names), None)
-
-
-def _reached_directly(name: str) -> str:
-    return (
-        f"The forward pass reads the module's own {name!r}, not its substitute, through a "
-        "reference that cannot be redirected, such as a global or a helper object. Reach it "
-        "through `self`, or make the helper an nn.Module."
-    )
-
-
-def _computed_earlier(name: str) -> str:
-    return (
-        f"The forward pass reads a stored tensor that was made from the module's own {name!r}, "
-        "so it would ignore the substitute. Compute it inside forward(), or store "
-        "`.detach().clone()` of it if it is meant to be a constant."
-    )

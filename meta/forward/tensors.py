@@ -1,21 +1,21 @@
 """Questions about tensors: where they are, whose memory they use, what they were made from."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.dispatch import unwrapped
+from ..internals import unwrapped
 
 
-def memory_of(tensor: Tensor) -> int:
-    """A number that is equal for tensors which share storage, also inside torch.func."""
+def memory_of(tensor: Tensor) -> Hashable:
+    """A key that is equal for tensors which share storage, also inside torch.func."""
     tensor = unwrapped(tensor)
     if tensor.layout != torch.strided:
         return id(tensor)
-    return tensor.untyped_storage()._cdata
+    return tensor.untyped_storage()
 
 
 def tensors_in(value: Any) -> list[Tensor]:

@@ -61,6 +61,15 @@ def has_batch_norm_kernels(device: torch.device) -> bool:
 
 
 @trial
+def batches_channels_last_pooling() -> bool:
+    """Whether `vmap` can run over the second derivative of such pooling. Older torch raises."""
+    input = _wave(1, 2, 2, 2).contiguous(memory_format=torch.channels_last).requires_grad_()
+    (grad,) = torch.autograd.grad(F.max_pool2d(input, 2).square().sum(), input, create_graph=True)
+    torch.vmap(lambda v: torch.autograd.grad(grad, input, v))(_wave(2, 1, 2, 2, 2))
+    return True
+
+
+@trial
 def _has_reference_attention() -> bool:
     query, key, value = _wave(3, 1, 2, 4, 4)
     return all(

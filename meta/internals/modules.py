@@ -1,5 +1,6 @@
 """Where a module keeps its members, and the base classes that torch's layers share."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -58,6 +59,11 @@ UNCOMPILED_FUNCTION = "_torchdynamo_orig_callable"
 
 SPECTRAL_NORM = find("torch.nn.utils.parametrizations._SpectralNorm")
 SPECTRAL_VECTORS = "_u", "_v"
+
+
+may_have_global_hooks: Callable[[], Any] = find("torch.nn.modules.module._has_any_global_hook") or (
+    lambda: True
+)
 
 
 def require_registries() -> None:

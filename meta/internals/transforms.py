@@ -138,15 +138,15 @@ def _reaches_stacks() -> bool:
     return _knows_levels() and torch.equal(found, stack.t() * shared)
 
 
-def is_vmapped(tensor: Tensor) -> bool:
-    """Whether the innermost transform is a `vmap` over `tensor`, and `as_stacks` can undo it."""
-    return (
-        transforms_active()
-        and not torch.compiler.is_compiling()
-        and _reaches_stacks()
-        and _is_batched(tensor)
-        and _level_of(tensor) == _current_level()
-    )
+def is_vmapped(*tensors: Tensor | None) -> bool:
+    """Whether the innermost transform is a `vmap` over each tensor, which `as_stacks` can undo."""
+    if not transforms_active() or torch.compiler.is_compiling() or not _reaches_stacks():
+        return False
+    level = _current_level()
+    for tensor in tensors:
+        if tensor is not None and not (_is_batched(tensor) and _level_of(tensor) == level):
+            return False
+    return True
 
 
 TreeMap = Callable[[Callable[[Tensor], Any], Any], Any]

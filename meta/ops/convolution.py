@@ -129,13 +129,13 @@ def _convolution(
     )
 
     def all_tasks(tasks: int, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if rank == 2 and is_layout_free():
+        if rank == 2 and input.is_cpu and is_layout_free():
             input = input.contiguous(memory_format=torch.channels_last)
         settings = stride, padding, dilation, groups * tasks
         return _convolution(stock, rank, input, weight, bias, *settings)
 
-    if input.is_cpu and input.dim() == weight.dim() == rank + 2:
-        if dispatch.is_vmapped(input) and dispatch.is_vmapped(weight):
+    if input.dim() == weight.dim() == rank + 2:
+        if dispatch.is_vmapped(input, weight):
             return dispatch.as_channels(all_tasks, input, weight, bias)
         if is_costly and dispatch.is_plain(input, weight, bias):
             steps, spread = per_axis(stride, rank), per_axis(dilation, rank)

@@ -1,8 +1,5 @@
 """A vmapped `F.linear` as one batched product. The stock rule records five autograd nodes more."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,10 +9,9 @@ from . import dispatch
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
-        dispatch.is_vmapped(input)
-        and dispatch.is_vmapped(weight)
+        dispatch.is_vmapped(input, weight, bias)
         and input.dim() == weight.dim() == 2
-        and (bias is None or (dispatch.is_vmapped(bias) and bias.dim() == 1))
+        and (bias is None or bias.dim() == 1)
     ):
         return dispatch.as_stacks(_stacked_linear, input, weight, bias)
     return F.linear(input, weight, bias)
@@ -25,6 +21,3 @@ def _stacked_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
     if bias is None:
         return torch.bmm(input, weight.mT)
     return torch.baddbmm(bias.unsqueeze(1), input, weight.mT)
-
-
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {F.linear: linear}

@@ -24,17 +24,20 @@ from . import (
 )
 
 _REPLACEMENTS = batch_norm.REPLACEMENTS | convolution.REPLACEMENTS | pooling.REPLACEMENTS
-_REPLACEMENTS |= layout.REPLACEMENTS | linear.REPLACEMENTS
-_REPLACEMENTS |= activation.REPLACEMENTS | attention.REPLACEMENTS
+_REPLACEMENTS |= layout.REPLACEMENTS | activation.REPLACEMENTS | attention.REPLACEMENTS
 _REPLACEMENTS |= embedding.REPLACEMENTS | normalization.REPLACEMENTS
 _REPLACEMENTS |= transposed_convolution.REPLACEMENTS
+
+
+def is_replaced(func: Callable[..., Any]) -> bool:
+    """Whether `SmoothOps` does more than call `func`, outside `torch.func`."""
+    return func in _REPLACEMENTS or func is F.multi_head_attention_forward
 
 
 class SmoothOps(TorchFunctionMode):
     """While entered, calls to the replaced torch functions go to their replacements."""
 
     def __init__(self) -> None:
-        super().__init__()
         # A checkpoint around the whole block enters the mode again by itself.
         self._enclosing_checkpoint = recording_checkpoint()
 
@@ -46,6 +49,9 @@ class SmoothOps(TorchFunctionMode):
         if replacement is not None:
             self._extend_to_recomputation()
             return replacement(*args, **kwargs)
+        if func is F.linear:
+            self._extend_to_recomputation()
+            return linear.linear(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             self._extend_to_recomputation()
             # A mode is off inside the function that it handles, and this one calls attention.

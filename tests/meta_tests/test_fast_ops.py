@@ -147,7 +147,10 @@ def test_other_transforms_agree_with_the_stock_functions(function, shapes):
             torch.autograd.grad(grad, x, stacks[0], is_grads_batched=True),
         )
 
-    torch.testing.assert_close(transformed(replaced(function)), transformed(function))
+    # Before torch 2.14 the stock pooling raises here, unless its input has the standard layout.
+    is_last = function is CASES["pool channels last"][0]
+    stock = (lambda x: F.max_pool2d(x, 3, 2, 1)) if is_last else function
+    torch.testing.assert_close(transformed(replaced(function)), transformed(stock))
 
 
 @pytest.mark.parametrize("by", range(3))
