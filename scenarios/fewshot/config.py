@@ -18,6 +18,9 @@ from .sources.sinusoids import Sinusoids
 from .tasks import TASK_SOURCES, TaskShape, TaskSource, task_table
 
 _AtLeastTwo = Annotated[int, Field(ge=2)]
+_Inner = Literal[
+    "sgd", "adam", "adamw", "adamax", "nadam", "adagrad", "adadelta", "asgd", "rmsprop", "adafactor"
+]
 
 
 class MamlConfig(Component):
@@ -59,7 +62,7 @@ class MamlConfig(Component):
     test_queries: PositiveInt = 50
     steps: PositiveInt = 1
     inner_lr: PositiveFloat = 0.01
-    inner: Literal["sgd", "adam", "adamw", "adagrad", "rmsprop", "adafactor"] = "sgd"
+    inner: _Inner = "sgd"
     batch_norm: Literal["transductive", "inductive", "frozen", "running"] | None = None
     iterations: PositiveInt = 5000
     meta_batch: PositiveInt = 25

@@ -10,6 +10,8 @@ from torch import Tensor
 
 # A row as a list of its nonzero features costs about this many times more for each entry.
 _COST_OF_SPARSE_ENTRY = 16
+# One hub would make every task as large as its own. That is borne only while the stack is small.
+_MOST_PADDING, _SMALL_STACK = 4, 2**24
 
 
 class Hop(NamedTuple):
@@ -51,9 +53,13 @@ class Neighbourhoods:
         self._ends = self._degrees.cumsum()
         self._features, self._columns = _compact(features)
 
-    def around(self, sets: Tensor) -> Neighbourhood:
-        """One for each row of node numbers, with a leading task dimension."""
+    def around(self, sets: Tensor) -> Neighbourhood | None:
+        """One for each row of node numbers, stacked. None if their sizes are too uneven."""
         near, inner = self._hop(list(sets.numpy()))
+        edges = [int(self._degrees[nodes].sum()) for nodes in near]
+        padded = len(edges) * max(edges)
+        if padded > _MOST_PADDING * sum(edges) and padded * self._features.shape[1] > _SMALL_STACK:
+            return None
         far, outer = self._hop(near)
         rows = _padded(far, 0)
         columns = None if self._columns is None else self._columns[rows]

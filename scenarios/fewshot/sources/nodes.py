@@ -109,12 +109,14 @@ class NodeEpisodes(ClassTasks):
         )
         return support, query
 
-    def stacked(self, split: Split, count: int, generator: torch.Generator) -> tuple[Pair, Pair]:
+    def stacked(
+        self, split: Split, count: int, generator: torch.Generator
+    ) -> tuple[Pair, Pair] | None:
         support, query = (
             (self._neighbourhoods.around(nodes), labels.repeat(count, 1))
             for nodes, labels in self._drawn(split, count, generator)
         )
-        return support, query
+        return None if support[0] is None or query[0] is None else (support, query)
 
     def training_nodes(self) -> Batch:
         """Every node of the training classes, for supervised training."""

@@ -111,6 +111,13 @@ def test_neighbourhoods_give_the_logits_and_gradients_of_pyg_on_the_whole_graph(
     torch.testing.assert_close(*(torch.autograd.grad(x.sum(), weights) for x in (ours, theirs)))
 
 
+def test_tasks_are_not_padded_to_the_size_of_one_that_meets_a_hub():
+    spokes = torch.stack([torch.arange(100, 4000), torch.zeros(3900, dtype=torch.int64)])
+    neighbourhoods = Neighbourhoods(torch.ones(4000, 100), spokes)
+    assert neighbourhoods.around(torch.arange(50)[:, None]) is None
+    assert neighbourhoods.around(torch.arange(1, 51)[:, None]).features.shape == (50, 1, 100)
+
+
 def test_a_batch_runs_the_model_as_often_as_one_task_does():
     experiment, calls = Experiment(small()), []
     experiment.learner.model.register_forward_hook(lambda *_: calls.append(1))

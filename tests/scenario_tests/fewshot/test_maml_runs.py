@@ -103,6 +103,13 @@ def test_every_learner_of_meta_has_a_name(pictures):
     assert (named["maml"].first_order, named["fomaml"].first_order) == (False, True)
 
 
+@pytest.mark.parametrize("name", ["Adadelta", "Adamax", "ASGD", "NAdam"])
+def test_the_inner_setting_names_an_optimizer(name):
+    experiment = Experiment(MamlConfig(inner=name.lower()))
+    assert experiment.learner.inner is getattr(meta.optim, name)
+    assert experiment.learner.backward(*experiment.sample("train", 2, 0)).isfinite()
+
+
 @pytest.mark.parametrize("stop", [1, 4])
 def test_a_resumed_run_equals_an_unbroken_one(stop, pictures, tmp_path, monkeypatch, command):
     config = on_pictures(pictures, algorithm="maml++", steps=2, batch_norm="running", seed=3)
