@@ -5,8 +5,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from scipy import sparse
+from sklearn.metrics import accuracy_score
 from sklearn.preprocessing import normalize
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.multiclass import check_classification_targets, unique_labels
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from ....core.errors import InputError
@@ -120,6 +121,11 @@ def read_labels(y: Any, num_nodes: int) -> tuple[np.ndarray, np.ndarray]:
         raise InputError("y contains infinity.")
     check_classification_targets(labels)
     return nodes, labels
+
+
+def accuracy(labels: np.ndarray, predicted: np.ndarray, weights: np.ndarray | None = None) -> float:
+    unique_labels(labels, predicted)  # Refuses strings beside numbers; scikit-learn 1.6 scores 0.
+    return float(accuracy_score(labels, predicted, sample_weight=weights))
 
 
 def check_aligned(X: Any, y: Any) -> None:

@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.metrics import accuracy_score
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -17,6 +16,7 @@ from ....core.errors import InputError
 from ....core.randomness import numpy_stream
 from .adjacency import read_adjacency
 from .arrays import (
+    accuracy,
     check_aligned,
     from_torch,
     looks_like_counts,
@@ -209,7 +209,7 @@ class GATClassifier(ClassifierMixin, BaseEstimator):
             if sample_weight.shape != predicted.shape:
                 raise InputError(f"sample_weight needs a value for each of {len(predicted)} nodes.")
             sample_weight = sample_weight[nodes]
-        return float(accuracy_score(labels, predicted[nodes], sample_weight=sample_weight))
+        return accuracy(labels, predicted[nodes], sample_weight)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")

@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, clone
-from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
 from ....core.errors import InputError
-from .arrays import read_labels, read_nodes
+from .arrays import accuracy, read_labels, read_nodes
 from .classifier import GATClassifier
 
 
@@ -63,7 +62,7 @@ class OnGraph(ClassifierMixin, BaseEstimator):
         """The accuracy on those of the nodes that `y` labels."""
         predicted = self.predict(X)
         known, labels = read_labels(y, len(predicted))
-        return float(accuracy_score(labels, predicted[known]))
+        return accuracy(labels, predicted[known])
 
     def __sklearn_clone__(self) -> Self:
         # The default would copy the graph for every fold.
