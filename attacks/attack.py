@@ -3,9 +3,10 @@
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from harness.core.registry import Component, Registry
@@ -43,6 +44,11 @@ class Reconstruction:
         """Under the names that `Examples.truth` gives the real ones."""
         edges = {} if self.edge_index is None else {"edge_index": self.edge_index}
         return {"inputs": self.inputs, "labels": self.labels, **edges}
+
+    def to(self, device: str | torch.device) -> "Reconstruction":
+        """With its tensors on `device`."""
+        moved: dict[str, Any] = {name: t.to(device) for name, t in self.tensors().items()}
+        return replace(self, **moved)
 
 
 class Budget:

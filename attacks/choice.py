@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from harness.core.devices import full_precision
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator, derive_seed
 from harness.observation import Observation
@@ -48,14 +49,16 @@ def invert(
     modality = modality_named(modality_name(observation.inputs))
     attack = None if method is None else ATTACKS.resolve(method)
     run, budget = modality.attack if attack is None else attack.run, Budget(seconds, progress)
-    derived = derivation(observation) if getattr(attack, "channel_aware", True) else Derivation()
+    is_aware = getattr(attack, "channel_aware", True)
     device = next(observation.model.parameters()).device
-    with borrowed_torch_generator(derive_seed(seed, "attack"), device):
-        found = run(derived.message or observation, budget, seed)
+    with full_precision(device):
+        derived = derivation(observation) if is_aware else Derivation()
+        with borrowed_torch_generator(derive_seed(seed, "attack"), device):
+            found = run(derived.message or observation, budget, seed)
     details = dict(found.details)
     if derived.message is not None:
         details["adapted"] = derived.notes
         if "approximations" in details and (guessed := undeclared(observation)):
             reasons = list(dict.fromkeys([*details["approximations"], *guessed]))
             details |= {"approximate": True, "approximations": reasons}
-    return replace(found, description=observation.inputs, details=details)
+    return replace(found.to(device), description=observation.inputs, details=details)

@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 
 import meta
 from harness.channel.messages import joined
 from harness.core.errors import InputError
-from harness.core.randomness import borrowed_torch_generator
+from harness.core.randomness import borrowed_torch_generator, draws_random_numbers
 from harness.modalities.examples import Examples
 from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
@@ -23,6 +21,7 @@ from harness.training.optimizers import OPTIMIZERS
 from harness.training.rules import Rule
 from meta import Params
 from meta.forward.special_modules import require_supported
+from meta.internals import DropoutBase, NormBase
 from meta.params import LossFunction
 
 from .distortion import described, stages
@@ -161,14 +160,14 @@ def known_differences(observation: Observation) -> list[str]:
 def without_randomness(model: nn.Module) -> nn.Module:
     """Turns off all that is random in `model`. Each normalisation layer keeps its own mode."""
     for module in model.modules():
-        module.training &= isinstance(module, _NormBase)
+        module.training &= isinstance(module, NormBase)
     return model
 
 
 def drops_out(module: nn.Module) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return module.training and module.dropout > 0
-    return isinstance(module, _DropoutNd) and module.training and module.p > 0
+    return isinstance(module, DropoutBase) and module.training and module.p > 0
 
 
 def _holds_dropout_rate(module: nn.Module) -> bool:
@@ -183,12 +182,7 @@ def _is_random(observation: Observation) -> bool:
     if not isinstance(observation.inputs, ImageInput):
         return False
     like = next(observation.model.parameters())
-    generator = torch.default_generator
     with borrowed_torch_generator(0, like.device), suppress(RuntimeError, ValueError):
-        if like.is_cuda:
-            generator = torch.cuda.default_generators[like.device.index]
         batch = observation.inputs.normalise(torch.rand(2, *observation.inputs.shape).to(like))
-        before = generator.get_state()
-        copy_model(observation.model)(batch)
-        return not torch.equal(generator.get_state(), before)
+        return draws_random_numbers(lambda: copy_model(observation.model)(batch), like.device)
     return False

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from meta.internals import buffers_of, parameters_of
+
 from .core.errors import InputError
 from .training.optimizers import OptimizerConfig, build_optimizer
 
@@ -40,7 +42,7 @@ def _replace_inference_tensors(model: nn.Module) -> None:
     """ComfyUI runs nodes in inference mode, and a tensor that was made there can never train."""
     copies: dict[Tensor, Tensor] = {}  # By identity, so that tied weights stay tied.
     for module in model.modules():
-        for name, tensor in {**vars(module), **module._parameters, **module._buffers}.items():
+        for name, tensor in {**vars(module), **parameters_of(module), **buffers_of(module)}.items():
             if isinstance(tensor, Tensor) and not is_lazy(tensor) and tensor.is_inference():
                 setattr(module, name, copies.setdefault(tensor, _ordinary_copy(tensor)))
 

@@ -1,5 +1,6 @@
 import importlib
 import os
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from hypothesis import settings
 from language_models import DISTILGPT2, save_tiny
 
 import harness.federation  # noqa: F401  Switches Flower's telemetry off before a test imports it.
+from harness.core.float64 import has_float64
+from harness.core.kernels import repeatable_kernels
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test waits on the hub. They read its cache, or skip.
 
@@ -32,6 +35,8 @@ def pytest_configure(config):
     try:
         if name.partition(":")[0] == "gpu":
             importlib.import_module("standin_gpu")
+            if "STANDIN_TF32" in os.environ:
+                _let_the_switch_reach_the_stand_in()
         torch.zeros(1, device=name).cpu()
     except Exception as error:  # A device that is asked for and absent must not pass as skips.
         reason = str(error).partition("\n")[0]
@@ -51,6 +56,44 @@ def pytest_collection_modifyitems(config, items):
 def device(request):
     """What --device names, with its index, so that it equals a tensor's `device`."""
     return torch.zeros(1, device=request.config.getoption("--device")).device
+
+
+@pytest.fixture(scope="session")
+def float64_device(device):
+    if not has_float64(device):
+        pytest.skip("this device has no float64")
+    return device
+
+
+@pytest.fixture(autouse=True)
+def _without_tf32(request):
+    """So that a device can be compared with the CPU. The product's own tests turn it on again."""
+    is_wanted = "device" in request.fixturenames and "with_tf32" not in request.fixturenames
+    with repeatable_kernels() if is_wanted else nullcontext():
+        yield
+
+
+@pytest.fixture
+def with_tf32(device):
+    """Leaves cuDNN's default, and checks that it is back after the test."""
+    assert torch.backends.cudnn.allow_tf32
+    yield
+    assert torch.backends.cudnn.allow_tf32
+
+
+def _let_the_switch_reach_the_stand_in():
+    """Its TF32 follows a variable, and cuDNN's follows `allow_tf32`."""
+    backend = type(torch.backends.cudnn)
+    switch = vars(backend)["allow_tf32"]
+
+    def turn(module, is_on):
+        switch.__set__(module, is_on)
+        if is_on:
+            os.environ["STANDIN_TF32"] = "1"
+        else:
+            os.environ.pop("STANDIN_TF32", None)
+
+    backend.allow_tf32 = property(lambda module: switch.__get__(module, backend), turn)
 
 
 @pytest.fixture(autouse=True)

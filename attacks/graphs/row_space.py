@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from harness.core.devices import full_precision
 from harness.core.errors import InputError
 from harness.observation import Observation
 
@@ -100,7 +101,8 @@ def node_membership(observation: Observation, candidates: Tensor) -> Tensor:
         )
     if not rows.isfinite().all():
         raise InputError("candidates holds NaN or infinity.")
-    class_count(observation)
-    space = read_row_space(observation, read_evidence(observation))
+    with full_precision(next(observation.model.parameters()).device):
+        class_count(observation)
+        space = read_row_space(observation, read_evidence(observation))
     seen = torch.nn.functional.normalize(rows)[:, space.words]
     return ((seen @ space.basis.T).square().sum(1) * seen.square().sum(1)).clamp(0, 1).float()

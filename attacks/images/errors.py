@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from harness.core.errors import InputError
+from meta.internals import pytree
 from meta.params import LossFunction
 
 

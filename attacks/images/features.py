@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.core.errors import InputError
 from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
+from meta.internals import BatchNorm
 
 from ..attack import Budget
 from ..replay import without_randomness
@@ -52,7 +52,7 @@ def invert_features(
     features = features.detach().flatten(1).to(front.like)
     pixels = torch.full((len(features), *inputs.shape), 0.5).to(front.like)
     # A batch norm in train mode makes each image's features depend on all the others.
-    is_coupled = any(isinstance(m, _BatchNorm) and m.training for m in model.modules())
+    is_coupled = any(isinstance(m, BatchNorm) and m.training for m in model.modules())
     size = max(len(features), 1) if is_coupled else _TOGETHER
     try:
         for start in range(0, len(features), size):

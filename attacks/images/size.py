@@ -10,6 +10,8 @@ from harness.core.memory import check_memory
 from harness.modalities.images.inputs import ImageInput
 from harness.models.copying import copy_model
 from harness.observation import Observation
+from meta.internals import base_of
+from meta.internals.tensors import knows_bases
 
 from ..replay import check_replayable, check_ties
 from ..steps import check_steps
@@ -90,7 +92,7 @@ def _kept_by(model: nn.Module, batch: Tensor) -> int:
     sizes = []
 
     def count(tensor: Tensor) -> None:
-        owner = tensor if tensor._base is None else tensor._base
+        owner = base_of(tensor) if knows_bases() else tensor
         sizes.append(0 if isinstance(owner, nn.Parameter) else tensor.numel())
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda _: batch):

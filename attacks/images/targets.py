@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.utils import _pytree as pytree
 
 from harness.tasks.regression import Regression
 from harness.tasks.task import Task
+from meta.internals import pytree
 from meta.params import LossFunction
 
 from .errors import errors_under, heads_of

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator
 from harness.models.copying import copy_model
 from harness.observation import Observation
+from meta.internals import pytree
 
 from ..images.gradients import mean_gradient, unshifted_update
 from ..images.head import Call, parameter_names, trace

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from harness.tasks.task import Task
+from meta.internals import pytree
 from meta.params import LossFunction
 
 from ..images.targets import explaining_targets

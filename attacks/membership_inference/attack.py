@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from harness.core.devices import full_precision
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator
 from harness.observation import Observation
@@ -55,13 +56,14 @@ def answer(observation: Observation, candidates: Any, public: Any, links: bool =
     for name, tensor in observation.update.items():
         if not tensor.isfinite().all():
             raise InputError(f"The update of {name!r} holds NaN or infinity.")
-    kind = kind_of(observation.inputs)(undone_over_steps(observation))
-    asked, known = kind.shown(candidates, "candidates"), kind.shown(public, "public")
-    if len(known) < 2:
-        raise InputError(f"public must hold at least 2 examples, and holds {len(known)}.")
-    with borrowed_torch_generator(0, asked.device), torch.no_grad():
-        stage = batch_stage(observation, known)
-        found = kind.answer(replace(asked, stage=stage), replace(known, stage=stage), links)
+    with full_precision(next(observation.model.parameters()).device):
+        kind = kind_of(observation.inputs)(undone_over_steps(observation))
+        asked, known = kind.shown(candidates, "candidates"), kind.shown(public, "public")
+        if len(known) < 2:
+            raise InputError(f"public must hold at least 2 examples, and holds {len(known)}.")
+        with borrowed_torch_generator(0, asked.device), torch.no_grad():
+            stage = batch_stage(observation, known)
+            found = kind.answer(replace(asked, stage=stage), replace(known, stage=stage), links)
     if not found.used:
         raise NotApplicableError(
             "Membership is read from the weights of dense and convolutional layers, and the "

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from harness.core.errors import InputError
+from meta.internals.pytree import tree_map_only
 from meta.params import Batch, LossFunction
 
 _LAYERS = F.linear, F.conv1d, F.conv2d, F.conv3d

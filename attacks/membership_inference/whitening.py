@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.observation import Observation
+from meta.internals import BatchNorm
 
 from ..images.gradients import unshifted_update
 from .layer_update import LayerUpdate, as_matrix
@@ -141,7 +141,7 @@ def _fix_statistics(model: nn.Module, public: Shown) -> None:
     norms = [
         module
         for module in model.modules()
-        if isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
+        if isinstance(module, BatchNorm) and (module.training or module.running_mean is None)
     ]
     like = next(model.parameters())
     for norm in norms:

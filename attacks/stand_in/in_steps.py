@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from harness.channel.defences import TRAINING_STAGES, Defence, Step
 from harness.core.randomness import borrowed_global_generators, torch_stream
@@ -17,6 +16,7 @@ from harness.observation import Observation
 from harness.privacy.distortion import Distortion
 from harness.training.local import one_gradient
 from meta import Params
+from meta.internals import pytree
 from meta.params import Batch
 
 from ..derived import Derived, altered, without

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from harness.channel.defences import Defence
+from harness.core.devices import on_cpu
 from harness.core.randomness import borrowed_global_generators, torch_stream
 from harness.modalities.examples import Examples
 from harness.modalities.graphs.examples import GraphExamples
@@ -77,6 +78,6 @@ def made_up_update(seen: Observation, defences: Sequence[Defence]) -> Params | N
         if (examples := made_up_examples(seen)) is not None:
             update = seen.replay(examples, model=copy_model(seen.model))
             for defence in defences:
-                update = defence.apply(update, torch_stream(0, "made-up update"))
+                update = on_cpu(defence.apply)(update, torch_stream(0, "made-up update"))
             return update
     return None

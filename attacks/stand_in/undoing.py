@@ -9,6 +9,7 @@ from torch import Tensor
 
 from harness.channel.compressor import Compressor
 from harness.channel.defences import Defence
+from harness.core.devices import on_cpu
 from harness.core.memory import check_memory
 from harness.observation import Observation
 from harness.privacy.distortion import Distortion
@@ -91,17 +92,19 @@ class Undoing:
                 self._take_defence(defence)
                 self.rest.add(*without(defence, *ON_UPDATE))
             else:
-                self.rest.message = self.layout.lowered(defence.decode_update)(self.rest.message)
+                self.rest.message = self.layout.lowered(on_cpu(defence.decode_update))(
+                    self.rest.message
+                )
                 self.rest.add(defence)
         return self.rest.observation()
 
     def _take_defence(self, defence: Defence) -> None:
         layout = self.layout
-        run, own = layout.running(defence.apply), layout.lowered(defence.stand_in)
+        run, own = layout.running(on_cpu(defence.apply)), layout.lowered(defence.stand_in)
         if not defence.overrides("decode_update"):
             self._take(run, own if has_stand_in(defence) else None)
             return
-        decode, sent = layout.lowered(defence.decode_update), self.rest.message
+        decode, sent = layout.lowered(on_cpu(defence.decode_update)), self.rest.message
         self.rest.message = decode(sent)
         if self.forwards:
             forwards = [first_draw(run), *self.forwards, decode]

@@ -2,7 +2,8 @@
 2021."""
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from meta.internals import BatchNorm
 
 from ..aggregation.mean import Mean
 from ..core.registry import SettingError
@@ -21,7 +22,7 @@ class FedBN(ClientAlgorithm):
         norms = tuple(
             f"{name}."
             for name, layer in model.named_modules()
-            if isinstance(layer, _BatchNorm) and (name in tracking or trainable_parameters(layer))
+            if isinstance(layer, BatchNorm) and (name in tracking or trainable_parameters(layer))
         )
         if not norms:
             raise SettingError(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meta import Params
 
+from ..core.devices import on_cpu
 from ..core.randomness import torch_stream
 from ..core.registry import Component
 from ..models.state import check_real
@@ -49,6 +50,8 @@ class Channel(Component):
     ) -> tuple[bytes, Params | None]:
         """The bytes that travel, and the residual that the client keeps for its next message.
 
+        The defences and the compressor run on the CPU, so that a seed gives one result everywhere.
+
         Args:
             update: Starting weights minus final weights.
             origin: The fingerprint of the starting weights.
@@ -58,10 +61,11 @@ class Channel(Component):
         """
         if not self.distortion().exact:
             check_real(update)
+        update = {name: tensor.cpu() for name, tensor in update.items()}
         for position, defence in enumerate(self.defences):
             update = defence.apply(update, torch_stream(seed, "defence", position))
         if residual is not None:
-            update = {name: t + residual[name].to(t.device) for name, t in update.items()}
+            update = {name: t + residual[name].cpu() for name, t in update.items()}
         payload = self.compressor.compress(update, torch_stream(seed, "compression"))
         data = to_bytes(payload, origin=origin)
         if not self.error_feedback:
@@ -102,5 +106,6 @@ class Channel(Component):
 
     def _decoded(self, update: Params) -> Params:
         for defence in reversed(self.defences):
-            update = defence.decode_update(update)
+            if defence.overrides("decode_update"):
+                update = on_cpu(defence.decode_update)(update)
         return update

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from meta.internals.pytree import tree_map_only
 
 from ..tasks.task import TASKS, Task
 from .promises import check_settings, promise

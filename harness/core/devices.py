@@ -1,11 +1,16 @@
 """Where work runs: on which device, and on how many threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from meta import Params
+
 from .errors import InputError
+from .float64 import float64_on_cpu
+from .kernels import repeatable_kernels
 
 
 def usable_device(name: str | torch.device) -> torch.device:
@@ -16,6 +21,26 @@ def usable_device(name: str | torch.device) -> torch.device:
         reason = str(error).splitlines()[0].split(". ")[0]
         raise InputError(f"device: {name!r} cannot be used here: {reason}. Try 'cpu'.") from None
     return device
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """What an attack needs of its device: no TF32, and float64 wherever it asks."""
+    with repeatable_kernels(), float64_on_cpu(device):
+        yield
+
+
+def on_cpu(stage: Callable[..., Params]) -> Callable[..., Params]:
+    """`stage` for named tensors on any device. It gets them on the CPU, and autograd follows."""
+
+    def run(tensors: Params, *args: Any) -> Params:
+        device = next((tensor.device for tensor in tensors.values()), None)
+        if device is None or device.type == "cpu":
+            return stage(tensors, *args)
+        result = stage({name: tensor.cpu() for name, tensor in tensors.items()}, *args)
+        return {name: tensor.to(device) for name, tensor in result.items()}
+
+    return run
 
 
 @contextmanager

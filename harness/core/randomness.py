@@ -3,7 +3,7 @@
 import hashlib
 import random
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -44,26 +44,37 @@ def numpy_stream(seed: int, purpose: str, *indices: int) -> np.random.Generator:
 
 
 @contextmanager
-def borrowed_torch_generator(
-    seed: int, device: torch.device | None = None
-) -> Iterator[list[torch.Generator]]:
+def borrowed_torch_generator(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed torch's own generator inside the block, and hand it back as it was.
 
     Weight initialisation and dropout take no generator argument, so there is no other way.
     """
-    generators = [torch.default_generator]
-    if device is not None and device.type == "cuda":
-        torch.cuda.init()
-        index = torch.cuda.current_device() if device.index is None else device.index
-        generators.append(torch.cuda.default_generators[index])
-    states = [generator.get_state() for generator in generators]
+    states = _states(device)
     try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield generators
+        torch.default_generator.manual_seed(seed)
+        if len(states) > 1:
+            seeded = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(seeded, device)
+        yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        torch.set_rng_state(states[0])
+        if len(states) > 1:
+            torch.get_device_module(device).set_rng_state(states[1], device)
+
+
+def draws_random_numbers(work: Callable[[], object], device: torch.device) -> bool:
+    """Runs `work`, and tells whether it drew from torch's own generator. That stays as it was."""
+    with borrowed_torch_generator(0, device):
+        before = _states(device)
+        work()
+        return not all(map(torch.equal, _states(device), before))
+
+
+def _states(device: torch.device | None) -> list[torch.Tensor]:
+    """Of the CPU's generator and, if it has its own, of the device's."""
+    if device is None or device.type in ("cpu", "meta"):
+        return [torch.get_rng_state()]
+    return [torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)]
 
 
 @contextmanager

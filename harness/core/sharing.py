@@ -8,10 +8,23 @@ nothing is shared: each model, and each file, holds its own copy.
 import torch
 from torch import Tensor, nn
 
+from meta.internals import find, trial
 
+_lazy_clone = find("torch._lazy_clone")
+_has_storage = find("torch._C._has_storage")
+_is_copy_on_write = find("torch._C._is_cow_tensor")
+_data_address = find("torch._C._data_address")
+
+
+@trial
 def _can_share() -> bool:
-    needed = ("_has_storage", "_is_cow_tensor", "_data_address")
-    return hasattr(torch, "_lazy_clone") and all(hasattr(torch._C, name) for name in needed)
+    """Whether they exist, and a write to a copy still ends its sharing and spares the original."""
+    original = torch.zeros(2)
+    copy = _lazy_clone(original)
+    is_one = _is_copy_on_write(copy) and _data_address(copy) == _data_address(original)
+    copy.add_(1)
+    is_apart = not _is_copy_on_write(copy) and _data_address(copy) != _data_address(original)
+    return _has_storage(copy) and is_one and is_apart and not original.any()
 
 
 def is_shared(tensor: Tensor) -> bool:
@@ -19,12 +32,12 @@ def is_shared(tensor: Tensor) -> bool:
     if not _can_share():
         return False
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and torch._C._has_storage(tensor) and torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+    return is_plain and _has_storage(tensor) and _is_copy_on_write(tensor)
 
 
 def shared(tensor: Tensor) -> Tensor:
     """A copy that takes no memory until one of the two is written to."""
-    return torch._lazy_clone(tensor.detach())
+    return _lazy_clone(tensor.detach()) if _can_share() else tensor.detach().clone()
 
 
 def share_frozen(model: nn.Module) -> nn.Module:
@@ -38,7 +51,7 @@ def share_frozen(model: nn.Module) -> nn.Module:
 
 def same_memory(first: Tensor, second: Tensor) -> bool:
     def place(t: Tensor) -> tuple[object, ...]:
-        return torch._C._data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype  # type: ignore[attr-defined]
+        return _data_address(t), t.storage_offset(), t.shape, t.stride(), t.dtype
 
     return is_shared(first) and is_shared(second) and place(first) == place(second)
 

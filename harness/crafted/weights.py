@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from meta import Params
 
+from ..core.devices import full_precision
 from ..core.errors import InputError
 from ..core.randomness import borrowed_torch_generator, derive_seed
 from ..modalities.examples import Examples
@@ -62,7 +63,8 @@ def craft(
     _check(public, count)
     model = for_training(copy_model(model))
     like = next(model.parameters(), torch.empty(0))
-    with borrowed_torch_generator(derive_seed(seed, "craft"), like.device), torch.no_grad():
+    seeded = borrowed_torch_generator(derive_seed(seed, "craft"), like.device)
+    with seeded, full_precision(like.device), torch.no_grad():
         chosen = torch.randperm(len(public))[:_MOST_PUBLIC]
         parts = chosen.tensor_split(math.ceil(len(chosen) / _BATCH))
         batches = (public.batch(part)[0].to(like) for part in parts)

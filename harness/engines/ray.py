@@ -25,6 +25,7 @@ from .cohort import COHORTS, Cohort
 from .grid import GridExchange, client_app
 
 _clients: dict[str, Client] = {}
+_HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows reads the second.
 
 
 @COHORTS.register("ray")
@@ -119,8 +120,12 @@ def ray_session(address: str | None) -> Iterator[ModuleType]:
         raise InputError("Ray is already connected in this process. Call ray.shutdown() first.")
     variables = {k: v for k, v in os.environ.items() if k.startswith("FLWR_")}
     if address is None:
-        variables |= {"PYTHONPATH": _import_path(), "HOME": str(Path.home())}
-    with tempfile.TemporaryDirectory(prefix="metamonkey-ray-") as scratch:
+        variables |= {"PYTHONPATH": _import_path()}
+        variables |= {name: os.environ.get(name, str(Path.home())) for name in _HOME_VARIABLES}
+    # Windows cannot remove a folder that a dying process still has open.
+    with tempfile.TemporaryDirectory(
+        prefix="metamonkey-ray-", ignore_cleanup_errors=True
+    ) as scratch:
         try:
             with _scratch_home(Path(scratch)):
                 ray.init(
@@ -155,18 +160,18 @@ def _import_path() -> str:
 
 @contextmanager
 def _scratch_home(folder: Path) -> Iterator[None]:
-    """Start Ray's processes in a folder of their own, which is their HOME too.
+    """Start Ray's processes in a folder of their own, which is their home too.
 
-    A Ray head probes cloud metadata addresses unless it finds this file in HOME. And workers import
+    A Ray head probes cloud metadata addresses unless it finds this file at home. And workers import
     from the folder that Ray started in, where a user's own meta.py would shadow the package.
     """
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
-    home = os.environ.get("HOME")
-    os.environ["HOME"] = str(folder)
+    homes = {name: os.environ[name] for name in _HOME_VARIABLES if name in os.environ}
+    os.environ.update(dict.fromkeys(_HOME_VARIABLES, str(folder)))
     try:
         with chdir(folder):
             yield
     finally:
-        del os.environ["HOME"]
-        if home is not None:
-            os.environ["HOME"] = home
+        for name in _HOME_VARIABLES:
+            del os.environ[name]
+        os.environ.update(homes)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..algorithms.algorithm import ClientResult
 from ..channel.defences import TRAINING_STAGES
 from ..channel.parts import is_finite
-from ..core.randomness import borrowed_torch_generator
+from ..core.randomness import borrowed_torch_generator, draws_random_numbers
 from ..federation.calls import Answer, Call, CheckedAnswer, Exchange
 from ..federation.client import Client
 from ..federation.federation import Federation
@@ -134,13 +134,15 @@ def _failed_trial(federation: Federation) -> str:
     clients, loss_fn = [_trial(federation, 2), _trial(federation, 7)], federation.task.loss_fn
     start = {name: w.detach() for name, w in trainable_parameters(federation.new_model()).items()}
     models = [federation.new_model() for _ in range(3)]
+
+    def one_by_one() -> None:
+        for model, examples in zip(models, clients, strict=False):
+            training.run(model, examples, loss_fn=loss_fn)
+
     try:
-        with borrowed_torch_generator(0, federation.device) as generators:
-            before = [generator.get_state() for generator in generators]
-            for model, examples in zip(models, clients, strict=False):
-                training.run(model, examples, loss_fn=loss_fn)
-            if not all(g.get_state().equal(s) for g, s in zip(generators, before, strict=True)):
-                return "the model draws random numbers, as dropout does, and each has its own."
+        if draws_random_numbers(one_by_one, federation.device):
+            return "the model draws random numbers, as dropout does, and each has its own."
+        with borrowed_torch_generator(0, federation.device):
             updates, _ = stacked_updates(training, models[2], start, clients, loss_fn)
     except Exception as error:
         return f"the model fails on a stack of them: {str(error).splitlines()[:1]}."

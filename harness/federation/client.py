@@ -13,6 +13,7 @@ from ..channel.messages import Broadcast, encode, joined
 from ..channel.parts import check_shapes
 from ..channel.payload import from_bytes, to_bytes
 from ..core.errors import InputError
+from ..core.kernels import repeatable_kernels
 from ..core.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from ..core.sharing import is_shared
 from ..core.storage import under_prefix, with_prefix
@@ -48,6 +49,7 @@ class Client:
         self._constant_buffers = [n for n in buffers if n not in federation.roles.statistics]
         self._attributes = Attributes(self._model)
 
+    @repeatable_kernels()
     def __call__(self, call: Call) -> Answer:
         try:
             work = {"train": self._train, "score": self._score, "personalise": self._adapt}

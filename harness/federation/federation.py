@@ -10,6 +10,7 @@ from ..aggregation.aggregator import ServerState
 from ..channel.messages import for_the_wire
 from ..core.devices import usable_device
 from ..core.errors import suggest
+from ..core.kernels import repeatable_kernels
 from ..core.randomness import numpy_stream, torch_stream
 from ..core.registry import SettingError
 from ..core.sharing import share_frozen
@@ -48,6 +49,7 @@ class Federation:
         caveats: Sentences on settings that may not do what the user expects.
     """
 
+    @repeatable_kernels()
     def __init__(self, config: FederationConfig, data: LoadedData | None = None) -> None:
         self.config = config = config.model_copy(update={"model": config.model.pinned()})
         self.channel = config.channel

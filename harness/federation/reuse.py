@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
-_TORCHS_OWN = vars(nn.Module()).keys() - {"_buffers"}
+from meta.internals.modules import BUFFERS, require_registries
+
+_TORCHS_OWN = vars(nn.Module()).keys() - {BUFFERS}
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, set)
 
 
@@ -17,7 +19,8 @@ class Attributes:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = []
+        require_registries()
+        self._saved = []
         for module in model.modules():
             live = vars(module)
             containers = {
@@ -25,16 +28,16 @@ class Attributes:
                 for name, value in live.items()
                 if name not in _TORCHS_OWN and type(value) in _CONTAINERS
             }
-            self._modules.append((live, dict(live), containers))
+            self._saved.append((live, dict(live), containers))
 
     def __enter__(self) -> None:
         pass
 
     def __exit__(self, *_: object) -> None:
         """A buffer that was reassigned hands its value to the original tensor."""
-        for live, saved, containers in self._modules:
-            for name, original in containers.get("_buffers", {}).items():
-                _hand_over(live["_buffers"].get(name), original)
+        for live, saved, containers in self._saved:
+            for name, original in containers.get(BUFFERS, {}).items():
+                _hand_over(live[BUFFERS].get(name), original)
             live.clear()
             live.update(saved)
             for name, content in containers.items():

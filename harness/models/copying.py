@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from meta.forward.special_modules import graph_caches
+from meta.internals import base_of
 
 from ..core.sharing import is_shared, shared
 
@@ -57,7 +58,7 @@ def _copy_tensor(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
         return nn.UninitializedBuffer(device=tensor.device, dtype=tensor.dtype)  # type: ignore[call-arg]
     if tensor.is_leaf:
         return copy.deepcopy(tensor, memo)
-    base = tensor._base
+    base = base_of(tensor)
     if not isinstance(base, nn.Parameter) or base.dtype != tensor.dtype:
         return tensor.detach().clone()
     # By value, a weight that is tied as `weight.t()` would silently stop training.

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from meta import Params
+from meta.internals import NormBase, version_of
+from meta.internals.modules import HOOK_TABLES
 
 from ..core.errors import InputError
 from .copying import copy_model
@@ -36,7 +37,7 @@ def find_roles(model: nn.Module, rehearse: Callable[[nn.Module], None]) -> Roles
     }
     if any(name not in written for name, _ in model.named_buffers()):
         copy = copy_model(model)
-        before = {name: (t, t._version, t.clone()) for name, t in copy.named_buffers()}
+        before = {name: (t, version_of(t), t.clone()) for name, t in copy.named_buffers()}
         rehearse(copy)
         after = dict(copy.named_buffers(remove_duplicate=False))
         for name, (tensor, version, value) in before.items():
@@ -44,10 +45,16 @@ def find_roles(model: nn.Module, rehearse: Callable[[nn.Module], None]) -> Roles
             if now is None or now.shape != value.shape:
                 continue  # A cache, which cannot be averaged.
             # A write counts even if these examples left the value as it was.
-            if now is not tensor or tensor._version != version or not same_values(now, value):
+            if now is not tensor or version_of(tensor) != version or not same_values(now, value):
                 written.add(name)
     statistics = tuple(name for name, _ in model.named_buffers() if name in written)
     return Roles(tuple(trainable_parameters(model)), statistics)
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., object]]:
+    """The module's own hooks, of every kind."""
+    tables = (vars(module).get(key) for key in HOOK_TABLES)
+    return [h for table in tables if isinstance(table, dict) for h in table.values() if callable(h)]
 
 
 def trainable_parameters(model: nn.Module) -> Params:
@@ -59,12 +66,12 @@ def named_tensors(model: nn.Module) -> Params:
     return {name: t.detach() for name, t in (*model.named_parameters(), *model.named_buffers())}
 
 
-def tracking_norms(model: nn.Module) -> dict[str, _NormBase]:
+def tracking_norms(model: nn.Module) -> dict[str, NormBase]:
     """The normalisation layers that update their running statistics, in the mode that they have."""
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, _NormBase) and module.training and module.track_running_stats
+        if isinstance(module, NormBase) and module.training and module.track_running_stats
     }
 
 

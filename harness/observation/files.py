@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from meta import Params
+from meta.internals import buffers_of
 from meta.params import LossFunction
 
 from ..algorithms.algorithm import ALGORITHMS
@@ -200,9 +201,10 @@ def _unlisted_buffers(model: nn.Module) -> Params:
 def _restore_buffers(model: nn.Module, buffers: Params) -> None:
     device = next(model.parameters()).device
     modules = dict(model.named_modules(remove_duplicate=False))
+    listed = model.state_dict() if buffers else {}
     for name, buffer in buffers.items():
         path, _, own = name.rpartition(".")
-        if path not in modules or own not in modules[path]._non_persistent_buffers_set:
+        if path not in modules or own not in buffers_of(modules[path]) or name in listed:
             raise InputError(f"The model has no non-persistent buffer {name!r}.")
         # Not copied in place: a cache may have another shape, or be None, in a fresh model.
         setattr(modules[path], own, buffer.to(device))

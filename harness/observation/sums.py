@@ -5,9 +5,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from meta import Params
+from meta.internals import NormBase
 
 from ..channel.channel import Channel
 from ..channel.defences import DEFENCES
@@ -82,7 +82,10 @@ def check_summable(channel: Channel, like: Params) -> None:
     generator = torch.Generator().manual_seed(0)
     for defence in (d for d in channel.defences if d.overrides("decode_update")):
         one, other = (
-            {name: torch.randn(t.shape, generator=generator).to(t) for name, t in like.items()}
+            {
+                name: torch.randn(t.shape, generator=generator).to(t.dtype)
+                for name, t in like.items()
+            }
             for _ in range(2)
         )
         of_mean = defence.decode_update(_midpoint(one, other))
@@ -118,6 +121,6 @@ def _fixed(model: nn.Module) -> Params:
     """What shapes the update without being part of it. The sum is replayed with one model."""
     fixed: Params = {name: t for name, t in model.named_parameters() if not t.requires_grad}
     for prefix, module in model.named_modules():
-        if isinstance(module, _NormBase) and not module.training:
+        if isinstance(module, NormBase) and not module.training:
             fixed |= {n: t for n, t in module.named_buffers(prefix) if t.is_floating_point()}
     return fixed

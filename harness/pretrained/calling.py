@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import InputError
+from ..models.state import hooks_of
 
 
 def transformer_in(model: nn.Module) -> Any:
@@ -99,7 +100,7 @@ def _logits(model: nn.Module, _: tuple[Any, ...], kwargs: dict[str, Any], output
 
 
 def _hooked(model: nn.Module, keywords: Callable[[Any, Tensor], dict[str, Any]]) -> nn.Module:
-    if not any(isinstance(hook, _AsKeywords) for hook in model._forward_pre_hooks.values()):
+    if not any(isinstance(hook, _AsKeywords) for hook in hooks_of(model)):
         model.register_forward_pre_hook(_AsKeywords(keywords), with_kwargs=True)
         model.register_forward_hook(_logits, with_kwargs=True)
     return model

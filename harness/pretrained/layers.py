@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+
+from meta.internals import NormBase
 
 from ..core.registry import SettingError
 
@@ -24,7 +25,7 @@ def to_training_mode(model: nn.Module) -> None:
     """A frozen BatchNorm keeps its statistics, since they are part of the base."""
     for module in model.train().modules():
         weights = list(module.parameters(recurse=False))
-        if isinstance(module, _NormBase) and not any(weight.requires_grad for weight in weights):
+        if isinstance(module, NormBase) and not any(weight.requires_grad for weight in weights):
             module.training = False
 
 

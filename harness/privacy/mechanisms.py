@@ -6,6 +6,7 @@ from torch import Tensor
 from meta import Params
 
 from ..core.errors import InputError
+from ..core.float64 import float64_on_cpu
 
 
 def clipped(tensors: Params, norm: float) -> Params:
@@ -13,10 +14,11 @@ def clipped(tensors: Params, norm: float) -> Params:
     _check_floats(tensors)
     # Rounding to 16 bits can lengthen a vector, so the bound leaves room for that.
     norm *= 1 - max(torch.finfo(t.dtype).eps if t.itemsize < 4 else 0 for t in tensors.values())
-    # Summed in float64, where the squares of a diverging float32 update do not overflow.
-    square = torch.stack([t.double().square().sum() for t in tensors.values()]).sum()
-    scale = norm / square.clamp(min=norm**2).sqrt()
-    return {name: (_wide(t) * scale.to(_wide(t).dtype)).to(t.dtype) for name, t in tensors.items()}
+    with float64_on_cpu(next(iter(tensors.values())).device):
+        # Summed in float64, where the squares of a diverging float32 update do not overflow.
+        square = torch.stack([t.double().square().sum() for t in tensors.values()]).sum()
+        scale = norm / square.clamp(min=norm**2).sqrt()
+        return {n: (_wide(t) * scale.to(_wide(t))).to(t.dtype) for n, t in tensors.items()}
 
 
 def noised(tensors: Params, std: float, generator: torch.Generator) -> Params:

@@ -15,6 +15,7 @@ from meta.ops.dispatch import unwrapped
 from meta.params import LossFunction
 
 from ..channel.defences import Defence
+from ..core.kernels import repeatable_kernels
 from ..core.randomness import secret_stream
 from ..core.registry import Component, SettingError
 from ..modalities.examples import Examples
@@ -83,6 +84,7 @@ class LocalTraining(Component):
         self.schedule(1)
         self.rule.bind(meta.LossGradient(model, cross_entropy), 1, None)
 
+    @repeatable_kernels()
     def run(
         self,
         model: nn.Module,

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 import meta
 from meta import Params
+from meta.internals.pytree import tree_leaves
 from meta.params import Batch
 
+from ..core.float64 import float64_on_cpu
 from ..modalities.examples import Examples
 from ..models.penalties import collected_penalties
 from ..privacy.mechanisms import clipped
@@ -80,11 +81,12 @@ def _plus(total: Params, more: Params) -> Params:
 def _stacked_sum(of: Derivative, batch: Batch, clip: float) -> Params:
     whole, factors = torch.vmap(of, randomness="different")(tuple(t.unsqueeze(1) for t in batch))
     norms = [*map(_norms, whole.values()), *(_norms(a) * _norms(b) for a, b in factors.values())]
-    scale = clip / torch.stack(norms).double().norm(dim=0).clamp(min=clip)
-    if not scale.all():
-        raise RuntimeError("A norm overflowed, and the loop takes it in float64.")
-    sums = {name: torch.tensordot(scale.to(g.dtype), g, 1) for name, g in whole.items()}
-    return sums | {name: (a.T * scale.to(a.dtype)) @ b for name, (a, b) in factors.items()}
+    with float64_on_cpu(norms[0].device):
+        scale = clip / torch.stack(norms).double().norm(dim=0).clamp(min=clip)
+        if not scale.all():
+            raise RuntimeError("A norm overflowed, and the loop takes it in float64.")
+        sums = {name: torch.tensordot(scale.to(g), g, 1) for name, g in whole.items()}
+        return sums | {name: (a.T * scale.to(a)) @ b for name, (a, b) in factors.items()}
 
 
 def _norms(stack: Tensor) -> Tensor:

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, model_serializer, model_validator
-from torch.nn.modules.batchnorm import _BatchNorm
 
 import meta
 from meta import Params
+from meta.internals import BatchNorm
 
 from ..core.errors import InputError
 from ..core.registry import Registry
@@ -162,7 +162,7 @@ class DPSGD(Rule):
     def _check(self, loss: meta.LossGradient, generator: torch.Generator | None) -> None:
         if self.epsilon is not None and generator is not None:
             raise InputError("A target epsilon needs a federation. Give dp-sgd a noise_multiplier.")
-        if any(isinstance(m, _BatchNorm) and m.training for m in loss.monkey.modules()):
+        if any(isinstance(m, BatchNorm) and m.training for m in loss.monkey.modules()):
             raise InputError(
                 "dp-sgd needs a gradient for each example, and BatchNorm in train mode mixes "
                 "them. Use GroupNorm, as with --set model.norm=group, or freeze it in eval mode."

@@ -6,11 +6,11 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils._pytree import tree_map_only
 
 import meta
 from meta import Params
 from meta.algorithms.task_loss import laid_out
+from meta.internals.pytree import tree_map_only
 from meta.ops.dispatch import map_tasks
 from meta.ops.layout import free_layout
 from meta.params import Batch, LossFunction

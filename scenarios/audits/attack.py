@@ -86,7 +86,7 @@ class AttackJob:
                 seed=self.settings["seed"],
                 method=self._method,
                 progress=progress,
-            )
+            ).to("cpu")
         except (InputError, RunError) as reason:
             if not (may_refuse or isinstance(reason, NotApplicableError)):
                 raise

@@ -13,7 +13,7 @@ import torch
 
 from attacks.audits.content import CONTENT
 from attacks.modality import modality_named
-from harness.core.devices import usable_device
+from harness.core.devices import full_precision, usable_device
 from harness.core.errors import InputError
 from harness.observation import Observation
 from meta.params import LossFunction
@@ -76,12 +76,13 @@ def audit(
         method=method, seconds=seconds, seed=seed, naive=naive, lpips=lpips, device=str(device)
     )
     settings.check()
+    place = usable_device(device)
     results: list[dict[str, Any]] = []
 
     def load(file: Path, role: str | None) -> Observation:
-        observation = load_observation(file, model, loss_fn, usable_device(device))
+        observation = load_observation(file, model, loss_fn, place)
         if role == LABELS_GRANTED and (truth := load_truth(run, file.stem)):
-            return replace(observation, labels=truth[0]["labels"].to(usable_device(device)))
+            return replace(observation, labels=truth[0]["labels"].to(place))
         return observation
 
     def job(file: Path, own: AuditSettings, blind: bool, role: str | None = None) -> AttackJob:
@@ -92,7 +93,7 @@ def audit(
         own = settings_for(role, settings, modality_named(results[0]["modality"]))
         return [job(file, own, False, role) for file in files if own and file.stem in wanted]
 
-    with locked(run.path), progress_bar("Attacking", progress) as advance:
+    with locked(run.path), full_precision(place), progress_bar("Attacking", progress) as advance:
         for role in (None, *FURTHER_ROLES) if portfolio else (None,):
             views = (False, True) if naive else (False,)
             jobs = (

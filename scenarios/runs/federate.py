@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from harness.core.kernels import repeatable_kernels
 from harness.core.registry import SettingError
 from harness.core.storage import (
     NAMES_ITS_BASE,
@@ -112,6 +113,7 @@ def serving(
     # Opened once and under the lock, since opening reads every file.
     checkpoint = functools.cache(lambda: Checkpoint(out / "checkpoint"))
     with (
+        repeatable_kernels(),
         writing_run(
             out,
             "federation",
@@ -119,7 +121,7 @@ def serving(
             facts,
             resume=resume,
             overwrite=overwrite,
-            may_change=("rounds", "engine", "ray_address", "gpu_fraction", "data"),
+            may_change=("rounds", "engine", "ray_address", "gpu_fraction", "data", "device"),
             check_resumed=lambda run: _check_can_continue(run, checkpoint(), config),
         ) as run,
         progress_bar("Training", progress) as advance,

@@ -9,6 +9,7 @@ from torch import nn
 
 from harness.channel.channel import Channel
 from harness.core.devices import usable_device
+from harness.core.kernels import repeatable_kernels
 from harness.core.randomness import (
     borrowed_torch_generator,
     derive_seed,
@@ -32,6 +33,7 @@ from .config import VictimsConfig
 from .scenes import dataset_scene, images_scene
 
 
+@repeatable_kernels()
 def observe_victims(
     config: VictimsConfig, out: str | PathLike[str], *, overwrite: bool = False
 ) -> RunFolder:

@@ -21,7 +21,8 @@ def comparison_png(
         scores: Such as those of `attacks.score_images` or `attacks.score_graph`.
     """
     modality = _modality(found, truth or {})
-    picture = view_named(modality).picture(Comparison(found, truth, scores))
+    truth = truth and {name: tensor.detach().cpu() for name, tensor in truth.items()}
+    picture = view_named(modality).picture(Comparison(found.to("cpu"), truth, scores))
     if picture is None:
         raise InputError(f"The modality {modality!r} has no picture. A run's report shows it.")
     return picture

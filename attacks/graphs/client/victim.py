@@ -13,6 +13,7 @@ from harness.models.copying import copy_model
 from harness.observation import Observation
 from harness.tasks.task import IGNORED
 from meta.forward.special_modules import GRAPH_CACHES
+from meta.internals import parameters_of
 
 from ...replay import check_replayable, check_ties, without_randomness
 
@@ -92,7 +93,8 @@ def linear_inputs(model: nn.Module, run: Callable[[], object]) -> dict[str, Tens
             lambda _, args, name=name: seen.setdefault(name, []).extend(args[:1])
         )
         for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Linear) and {"weight", "bias"} <= module._parameters.keys()
+        if type(module) in (nn.Linear, Linear)
+        and {"weight", "bias"} <= parameters_of(module).keys()
     ]
     try:
         with torch.enable_grad():

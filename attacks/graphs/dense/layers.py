@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from harness.core.errors import InputError
+from meta.internals import children_of, parameters_of
 
 
 class UnsupportedModelError(InputError):
@@ -34,8 +35,8 @@ class DenseLayer(nn.Module):
 
     def __init__(self, layer: Any, name: str, wiring: Wiring) -> None:
         super().__init__()
-        self._parameters.update(layer._parameters)
-        self._modules.update(layer._modules)
+        parameters_of(self).update(parameters_of(layer))
+        children_of(self).update(children_of(layer))
         self.layer: Any
         vars(self)["layer"] = layer  # Not a submodule, which would name each weight twice.
         self.name, self.wiring = name, wiring

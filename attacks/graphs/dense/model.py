@@ -12,6 +12,7 @@ from harness.observation import Observation
 from harness.tasks.task import IGNORED
 from harness.training.local import proximal
 from meta import Params
+from meta.internals import parameters_of
 
 from ..client.evidence import Evidence
 from ..client.victim import as_data, deterministic_copy, has_dropout, linear_inputs, probe_graph
@@ -253,10 +254,10 @@ class Projected(nn.Module):
         self.basis = rows[values > 1e-6 * values[0]].T.to(inputs)
         self.coordinates = inputs @ self.basis
         self.weight = nn.Parameter(layer.get_parameter("weight").detach() @ self.basis)
-        self.register_parameter("bias", layer._parameters["bias"])
+        self.register_parameter("bias", parameters_of(layer)["bias"])
         self._wiring = wiring
 
     def forward(self, _: Tensor) -> Tensor:
         mixing = self._wiring.mixing
         inputs = self.coordinates if mixing is None else mixing @ self.coordinates
-        return F.linear(inputs, self.weight, self._parameters["bias"])
+        return F.linear(inputs, self.weight, parameters_of(self)["bias"])

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, one_hot
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.utils.parametrize import ParametrizationList
 
 from harness.channel.defences import TRAINING_STAGES
@@ -15,6 +14,7 @@ from harness.core.errors import InputError
 from harness.modalities.images.inputs import ImageInput
 from harness.observation import Observation
 from meta import Params
+from meta.internals import BatchNorm
 
 from ...client_code import is_differentiable, passes_targets_on
 from ...distortion import alters_training, compression_error, distortion_of, stages
@@ -145,7 +145,7 @@ class Problem:
 
     @property
     def normalises_by_batch(self) -> bool:
-        norms = (m for m in self.model.modules() if isinstance(m, _BatchNorm))
+        norms = (m for m in self.model.modules() if isinstance(m, BatchNorm))
         return any(norm.training or norm.running_mean is None for norm in norms)
 
     @cached_property

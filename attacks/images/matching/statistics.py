@@ -4,10 +4,10 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from harness.observation import Observation
 from meta import Params
+from meta.internals import BatchNorm
 
 _ROUNDING = 1e-5
 """A variance below this fraction of its buffer is lost among what that held before."""
@@ -35,7 +35,7 @@ class Statistics:
         self._seen_in_order: list[str] = []
         granted = observation.statistics or {}
         for prefix, layer in model.named_modules():
-            if not isinstance(layer, _BatchNorm) or layer.running_mean is None:
+            if not isinstance(layer, BatchNorm) or layer.running_mean is None:
                 continue
             names = [f"{prefix}.running_{moment}".lstrip(".") for moment in ("mean", "var")]
             if layer.training and layer.momentum != 0 and all(name in granted for name in names):

@@ -7,10 +7,20 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, fx
 
+from meta.internals import find
+
 Function = Callable[..., Sequence[Tensor]]
-aten = torch.ops.aten
-_ALIASES = (aten.detach.default, aten.alias.default)
-_ZEROS = (aten.zeros_like.default, aten.zeros.default, aten.new_zeros.default)
+_OPERATION = find("torch._ops.OpOverload")
+_ALIASES = find("torch.ops.aten.detach.default"), find("torch.ops.aten.alias.default")
+_ZEROS = (
+    find("torch.ops.aten.zeros_like.default"),
+    find("torch.ops.aten.zeros.default"),
+    find("torch.ops.aten.new_zeros.default"),
+)
+_ADD = find("torch.ops.aten.add.Tensor")
+_CONVOLUTION = find("torch.ops.aten.convolution.default")
+_CONVOLUTION_BACKWARD = find("torch.ops.aten.convolution_backward.default")
+_ONEDNN_CONVOLUTION = find("torch.ops.aten.mkldnn_convolution.default")
 
 
 def traced(
@@ -20,8 +30,9 @@ def traced(
 
     It is recorded on the arguments `sample`, and checked on `other`.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx  # Slow to import.
-
+    make_fx = find("torch.fx.experimental.proxy_tensor.make_fx")  # Slow to import.
+    if make_fx is None or _OPERATION is None:  # A kernel that is missing just matches no node.
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
             module = make_fx(lambda *tensors: list(function(*tensors)))(*sample)
@@ -45,10 +56,10 @@ def _simplify(module: fx.GraphModule) -> None:
     _fold_constants(module)
     graph.eliminate_dead_code()
     for node in graph.nodes:
-        if node.target is aten.convolution_backward.default:
+        if node.target is _CONVOLUTION_BACKWARD:
             _skip_unused_gradients(node)
         if _takes_slow_kernel(node):
-            node.target = aten.mkldnn_convolution.default
+            node.target = _ONEDNN_CONVOLUTION
             image, weight, bias, stride, padding, dilation, _, _, groups = node.args
             node.args = image, weight, bias, padding, stride, dilation, groups
     module.recompile()
@@ -58,7 +69,7 @@ def _unchanged_argument(node: fx.Node) -> fx.Node | None:
     """The argument that `node` merely passes on. A double backward adds many zeros."""
     if node.target in _ALIASES:
         return node.args[0]  # type: ignore[return-value]
-    if node.target is not aten.add.Tensor or node.kwargs or any(map(_writes, node.users)):
+    if node.target is not _ADD or node.kwargs or any(map(_writes, node.users)):
         return None
     for kept, added in (node.args, node.args[::-1]):
         if not (isinstance(kept, fx.Node) and isinstance(added, fx.Node)):
@@ -70,7 +81,7 @@ def _unchanged_argument(node: fx.Node) -> fx.Node | None:
 
 
 def _writes(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, _OPERATION) and node.target._schema.is_mutable
 
 
 def _fold_constants(module: fx.GraphModule) -> None:
@@ -101,10 +112,11 @@ def _written(graph: fx.Graph) -> set[fx.Node]:
     """The nodes whose memory some kernel writes to, directly or through a view."""
     written: set[fx.Node] = set()
     for node in reversed(graph.nodes):
-        is_view = isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+        is_view = isinstance(node.target, _OPERATION) and node.target.is_view
         if _writes(node) or (node in written and (is_view or node.target is operator.getitem)):
             written.update(node.all_input_nodes[:1])
-        if node.target is aten.native_batch_norm.default and node.args[5]:
+        # Each device has its own: native_batch_norm, cudnn_batch_norm, miopen_batch_norm.
+        if str(node.target).endswith("_batch_norm.default") and node.args[5]:
             # In train mode it updates the running statistics, which its schema does not say.
             written.update(one for one in node.args[3:5] if isinstance(one, fx.Node))
     return written
@@ -112,7 +124,7 @@ def _written(graph: fx.Graph) -> set[fx.Node]:
 
 def _takes_slow_kernel(node: fx.Node) -> bool:
     """torch unfolds one small image into a matrix, which takes longer than oneDNN's kernel."""
-    if node.target is not aten.convolution.default or node.args[6]:
+    if node.target is not _CONVOLUTION or _ONEDNN_CONVOLUTION is None or node.args[6]:
         return False
     result = node.meta["val"]
     is_usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled

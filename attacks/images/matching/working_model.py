@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from harness.models.copying import copy_model
+from harness.models.state import hooks_of
 
 from ...replay import drops_out
 
@@ -56,9 +57,7 @@ def _freeze_norms(model: nn.Module) -> None:
             continue
         for name, child in parent.named_children():
             is_fixed = type(child) in _BATCH_NORMS and child.running_var is not None
-            if is_fixed and not (
-                child.training or child._forward_hooks or child._forward_pre_hooks
-            ):
+            if is_fixed and not (child.training or hooks_of(child)):
                 setattr(parent, name, _Affine(child))
 
 

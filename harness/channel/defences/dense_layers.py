@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
+
+from meta.internals import NormBase
 
 from ...core.errors import InputError, suggest
 from ...core.randomness import borrowed_torch_generator
@@ -68,7 +69,7 @@ def calls_of(model: nn.Module, layers: Iterable[str]) -> Iterator[list[tuple[str
             undo.enter_context(register(partial(record, name), with_kwargs=True))
         for module in model.modules():
             undo.callback(setattr, module, "training", module.training)
-            module.training &= isinstance(module, _NormBase)
+            module.training &= isinstance(module, NormBase)
         yield calls
 
 

@@ -11,6 +11,7 @@ import meta
 from meta import Params
 
 from ...core.errors import InputError
+from ...core.float64 import float64_on_cpu
 from ...modalities.inputs import Inputs
 from ...privacy.distortion import Distortion
 from .defence import DEFENCES, Defence, Step
@@ -48,10 +49,11 @@ class Soteria(Defence):
             weights = {name: weight.detach() for name, weight in step.weights.items()}
             meta.functional_forward(step.model, weights, inputs.clone())
             layer, representation = calls[0]
-            slopes = self._squared_slopes(representation, inputs, step.generator)
-        scores = _squares(representation.detach()) / slopes.clamp(min=1e-30)
-        name = layers[layer]
-        return gradient | {name: gradient[name].masked_fill(lowest(-scores, self.sparsity), 0)}
+            with float64_on_cpu(inputs.device):
+                slopes = self._squared_slopes(representation, inputs, step.generator)
+                scores = _squares(representation.detach()) / slopes.clamp(min=1e-30)
+        name, pruned = layers[layer], lowest(-scores, self.sparsity).to(inputs.device)
+        return gradient | {name: gradient[name].masked_fill(pruned, 0)}
 
     def distortion(self) -> Distortion:
         return Distortion(masked=True)

@@ -30,7 +30,7 @@ class ClusterBatches:
     `n_id` and `e_id` are positions in `data`, unless `data` has attributes of those names.
 
     Args:
-        data: The graph, on the CPU. It is not changed.
+        data: The graph. It is not changed, and its batches are on its device.
         parts: How many parts to cut it into.
         parts_per_batch: How many of them form a batch.
         recursive: Bisect recursively instead of cutting k ways at once.
@@ -38,7 +38,7 @@ class ClusterBatches:
         cache_dir: A folder that keeps partitions, by the graph's edges and these settings.
 
     Attributes:
-        part_of: Each node's part.
+        part_of: Each node's part, on the CPU.
         cut_edges: The pairs of nodes that are joined, in either direction, across two parts.
 
     Example:
@@ -67,7 +67,7 @@ class ClusterBatches:
         if data.edge_index is None:
             raise InputError("The graph has no edge_index.")
         count = data.num_nodes
-        edges = checked_edges(data.edge_index, count)
+        edges = checked_edges(data.edge_index, count).cpu()
         if cache_dir is None:
             self.part_of = metis_parts(edges, count, parts, recursive=recursive, seed=seed)
         else:
@@ -94,14 +94,15 @@ class ClusterBatches:
         place[nodes] = torch.arange(len(nodes))
         edges = leaving[place[self._edges[1, leaving]] >= 0]
         batch = copy.copy(self._data)
-        batch.n_id, batch.e_id = nodes, edges
+        device = self._data.edge_index.device
+        batch.n_id, batch.e_id = nodes.to(device), edges.to(device)
         for key, value in self._data.items():
             # By name too, since lengths tell nothing when there are as many edges as nodes.
             if key == "e_id" or (key != "edge_index" and self._data.is_edge_attr(key)):
                 batch[key] = _select(value, edges, self._data.__cat_dim__(key, value))
             elif key != "edge_index" and self._data.is_node_attr(key):
                 batch[key] = _select(value, nodes, self._data.__cat_dim__(key, value))
-        batch.edge_index, batch.num_nodes = place[self._edges[:, edges]], len(nodes)
+        batch.edge_index, batch.num_nodes = place[self._edges[:, edges]].to(device), len(nodes)
         return batch
 
 
@@ -114,6 +115,7 @@ def _select(values: Any, chosen: Tensor, dim: int) -> Any:
         return values.take(chosen.numpy(), dim)
     if not isinstance(values, Tensor):
         return [values[position] for position in chosen.tolist()]
+    chosen = chosen.to(values.device)
     if values.layout == torch.strided:
         return values.index_select(dim, chosen)
     return values.to_sparse_coo().index_select(0, chosen)

@@ -180,7 +180,7 @@ def test_victims_start_from_a_runs_model_on_its_own_base_only(settings, tiny_mod
 
 def test_a_torch_that_cannot_share_weights_still_runs(settings, tmp_path, monkeypatch):
     monkeypatch.delattr(torch._C, "_is_cow_tensor")
-    monkeypatch.delattr(torch, "_lazy_clone")
+    monkeypatch.setattr("harness.core.sharing._can_share", lambda: False)
     run = scenarios.federate(settings(save_tiny(tmp_path / "base", seed=2)), tmp_path / "run")
     assert replay_error(run, run.observations()[0]) < 1e-3
 
