@@ -19,6 +19,7 @@ from ..internals.modules import (
     SPECTRAL_NORM,
     SPECTRAL_VECTORS,
     UNCOMPILED_MODULE,
+    is_caching_parametrizations,
 )
 
 GRAPH_CACHES = ("_cached_edge_index", "_cached_adj_t", "_cached_x", "_cached_h")
@@ -65,7 +66,7 @@ def require_supported(module: nn.Module, prefix: str) -> None:
 
 
 def _require_known_parametrizations(steps: nn.Module, prefix: str) -> None:
-    if _CACHE_WITNESS.value is _CACHE_WITNESS.value:
+    if is_caching_parametrizations():
         raise RuntimeError(
             f"Inside parametrize.cached(), {_describe(steps, prefix)} would reuse weights from "
             "another call. Make the call outside that block."
@@ -76,21 +77,6 @@ def _require_known_parametrizations(steps: nn.Module, prefix: str) -> None:
             is_known = kind is SPECTRAL_NORM and {*buffers_of(step)} in ({*SPECTRAL_VECTORS}, set())
             if not is_known:
                 raise unsupported("The derivative of spectral_norm", "its class and its vectors")
-
-
-class _Alias(nn.Module):
-    def forward(self, value: torch.Tensor) -> torch.Tensor:
-        return value.detach()
-
-
-def _cache_witness() -> nn.Module:
-    """A module whose `value` is a new object on each read, except in `parametrize.cached()`."""
-    module = nn.Module()
-    module.register_buffer("value", torch.empty(0, device="cpu"))
-    return parametrize.register_parametrization(module, "value", _Alias())
-
-
-_CACHE_WITNESS = _cache_witness()
 
 
 def require_weights_without_hooks(method: MethodType) -> None:
@@ -120,6 +106,8 @@ def prepare_copy(copy: nn.Module) -> None:
     state = copy.__dict__
     state.pop(COMPILED_CALL, None)
     if COMPILED_WRAPPER_MARK in state:  # Known without importing the compiler.
+        if UNCOMPILED_MODULE not in state[CHILDREN]:
+            raise unsupported("A compiled module", UNCOMPILED_MODULE, "Pass the uncompiled one")
         state["forward"] = state[CHILDREN][UNCOMPILED_MODULE].__call__
     elif caches := graph_caches(copy):
         state.update(dict.fromkeys(caches))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from .lookup import find, unsupported
 
@@ -64,6 +65,19 @@ SPECTRAL_VECTORS = "_u", "_v"
 may_have_global_hooks: Callable[[], Any] = find("torch.nn.modules.module._has_any_global_hook") or (
     lambda: True
 )
+
+
+_HAS_CACHE_FLAG = find("torch.nn.utils.parametrize._cache_enabled") is not None
+
+
+def is_caching_parametrizations() -> bool:
+    """Whether `parametrize.cached()` is entered."""
+    if _HAS_CACHE_FLAG:
+        return bool(parametrize._cache_enabled)
+    witness = nn.Module()
+    witness.register_buffer("value", torch.zeros(1, 1, device="cpu"))
+    parametrize.register_parametrization(witness, "value", nn.Flatten(0), unsafe=True)
+    return witness.value is witness.value
 
 
 def require_registries() -> None:

@@ -36,7 +36,9 @@ def assert_equals_a_real_model(model, x):
 
 
 @pytest.mark.filterwarnings("ignore:Implicit dimension")
-@pytest.mark.parametrize("layer", [cls for cls in chain._TORCHS_OWN if cls is not nn.Linear])
+@pytest.mark.parametrize(
+    "layer", [c for c in chain._LAYERS + chain._ACTIVATIONS if c is not nn.Linear]
+)
 def test_each_known_layer_gives_the_real_result_without_a_copy(layer, monkeypatch):
     monkeypatch.delattr(call, "Replica")
     shared = nn.Linear(4, 4)
