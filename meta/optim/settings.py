@@ -15,7 +15,7 @@ def is_off(setting: Scalar) -> bool:
 
 
 def setting_for(name: str, label: str, setting: Any) -> Any:
-    if not isinstance(setting, Mapping):
+    if type(setting) is float or not isinstance(setting, Mapping):  # The first test is quicker.
         return setting
     if name not in setting:
         raise KeyError(f"{label} is given by name, but has no entry for {name!r}.")
