@@ -126,6 +126,21 @@ def test_overridden_settings_have_the_gradients_of_torchs_own_steps():
     torch.testing.assert_close(values.grad, torch.stack(slopes), rtol=1e-5, atol=1e-8)
 
 
+def test_settings_may_change_at_each_step_and_be_written_back_to_torch():
+    (model, rule, params), data = network(), batches(3)
+    theirs, betas = two_groups(torch.optim.Adam, model), torch.rand(3, 2).requires_grad_()
+    weights, state = params, optim.from_torch(theirs, model)[1]
+    for batch, pair in zip(data, betas, strict=True):
+        ours = optim.from_torch(theirs, model, betas=tuple(pair))[0]
+        weights, state = meta.adapt(rule, weights, [batch], ours, state=state, return_state=True)
+    assert torch.autograd.grad(rule.loss(weights, data[0]), betas)[0].all()
+    for batch, pair in zip(data, betas, strict=True):
+        for group in theirs.param_groups:
+            group["betas"] = tuple(pair.tolist())
+        train(model, theirs, [batch])
+    assert_same(weights, params)
+
+
 def test_a_tensor_in_a_group_and_adagrads_first_sum_are_learned():
     (model, rule, params), data = network(), batches(2)
 
