@@ -1,4 +1,9 @@
-"""Rebuild private data from an Observation, and score the result."""
+"""Rebuild private data from an Observation, and score the result.
+
+`invert` rebuilds the examples behind a client's message, and the `score_` functions compare its
+result with the truth. `membership` tests whether given examples were among them. Subclass `Attack`,
+`Audit` or `Modality` to add an attack, a question or a kind of data.
+"""
 
 from .attack import ATTACKS, Attack, Reconstruction
 from .audits.audit import AUDITS, Audit, Case, Finding, Series

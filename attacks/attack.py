@@ -22,13 +22,15 @@ class Reconstruction:
     """An attack's guess at the private data.
 
     Attributes:
-        inputs: The examples, in the data's own units, such as pixels in [0, 1].
-        labels: One for each of them, in the form that the client's loss takes.
-        method: The attack's name.
-        mismatch: How far the guess's update is from the observed one. 0 is a perfect match.
+        inputs: The examples, in no particular order and in the data's own units, such as pixels in
+            [0, 1].
+        labels: One for each example, in the form that the client's loss takes, or -1 where unknown.
+        method: The name of the attack that gave this result.
+        mismatch: How far the guess's update is from the observed one, where 0 is a perfect match.
+            Each kind of attack has its own measure.
         edge_index: The edges, for a graph.
-        details: What else the attack found or chose, as JSON values. `details["ignored"]` lists,
-            in sentences, what it was given and did not use.
+        details: What else the attack found or chose, as JSON values. `details["ignored"]` lists, in
+            sentences, what it was given and did not use.
         description: What kind of data this is. `invert` sets it to the Observation's `inputs`.
     """
 
@@ -41,7 +43,7 @@ class Reconstruction:
     description: Inputs | None = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """Under the names that `Examples.truth` gives the real ones."""
+        """The inputs, labels and any edges, under the names that `Examples.truth` uses."""
         edges = {} if self.edge_index is None else {"edge_index": self.edge_index}
         return {"inputs": self.inputs, "labels": self.labels, **edges}
 
@@ -80,10 +82,25 @@ class Budget:
 
 
 class Attack(Component):
-    """A way to rebuild data. It sees its Observation and nothing else."""
+    """A way to rebuild data. It sees its Observation and nothing else.
+
+    To add one, subclass this, declare its settings as annotated fields, write `run`, and register
+    it with `@attacks.ATTACKS.register("name")`. `invert` first undoes what is public in the
+    client's defences. Give your attack a setting `channel_aware = False` to get the message as it
+    arrived.
+    """
 
     @abstractmethod
-    def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction: ...
+    def run(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
+        """Guess the examples behind a message, and leave the Observation as it is.
+
+        Args:
+            observation: All that the attacker knows.
+            budget: Its `seconds` are the time allowed, or None to ask for a fixed amount of work.
+                Its `elapsed()` is the time used, and `report(fraction)` shows progress.
+            seed: The source of all the attack's randomness.
+        """
 
 
 ATTACKS: Registry[Attack] = Registry("attack", Attack)
+"""The attacks by name, as `invert(method=...)` takes them."""

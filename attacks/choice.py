@@ -24,23 +24,25 @@ def invert(
     method: Any = None,
     progress: Callable[[float], None] | None = None,
 ) -> Reconstruction:
-    """Rebuild the private data behind `observation`.
+    """Rebuild the private examples behind one message.
 
     The defences' own code is run first, to undo what is public in them and to imitate the rest.
     `details["adapted"]` says what came of that. An attack whose `channel_aware` is False gets the
-    message as it arrived.
+    message as it arrived. A poor result shows that this attack failed, not that the data is
+    private.
 
     Args:
-        observation: All that the attack gets.
-        seconds: A time budget. Without one the attack takes a fixed number of steps, and repeats
-            exactly for one seed.
-        seed: The attack's randomness.
-        method: An attack, its name, or a table with its name and settings. By default, the
-            strongest that applies.
-        progress: Called with the fraction of the work that is done.
+        observation: What the server knows of the message. It is all that the attack gets.
+        seconds: A time budget, which includes preparation. Without one the attack does a fixed
+            amount of work, and repeats exactly for one seed.
+        seed: The source of the attack's randomness.
+        method: An attack, its name in `ATTACKS`, or a dict with its name and settings, such as
+            `{"name": "matching", "iterations": 200}`. By default it is the strongest that applies.
+        progress: A function that is called with the fraction of the work that is done.
 
     Raises:
         NotApplicableError: No attack rebuilds this kind of data.
+        InputError: The named method does not apply to this message, or the message is too large.
     """
     if not isinstance(observation, Observation):
         raise InputError(f"invert takes an Observation, not a {type(observation).__name__}.")

@@ -26,12 +26,30 @@ __all__ = ["check_attack", "check_audit", "check_modality"]
 
 
 def check_attack(attack: Attack, observation: Observation) -> None:
-    """It runs twice with no time limit, so give it few iterations."""
+    """Check that an attack returns a well-formed result, repeats, and changes nothing.
+
+    It runs twice with no time limit, so give it a small message and few iterations.
+
+    Raises:
+        AssertionError: It names the promise that is broken.
+    """
     _checked_run(attack.run, observation)
 
 
 def check_modality(modality: Modality, observation: Observation, truth: Params) -> None:
-    """`truth` is that of `observation`."""
+    """Check a modality's attack, its scores and its rule for a leak, on one small message.
+
+    The true examples must score above the baseline in any order and count as a leak, and a guess of
+    zeros must not.
+
+    Args:
+        modality: The one to check.
+        observation: A message of its kind of data.
+        truth: The examples behind that message, as `Modality.score` takes them.
+
+    Raises:
+        AssertionError: It names the promise that is broken.
+    """
     try:
         found = _checked_run(modality.attack, observation)
     except NotApplicableError:
@@ -77,9 +95,18 @@ def check_audit(
     classes: int,
     question: Params | None = None,
 ) -> None:
-    """`observation` must give the answer away. `unrelated` is the truth of another client.
+    """Check that an audit finds a plain leak, and finds none against another client's data.
 
-    `question` goes to `Audit.answer`.
+    Args:
+        audit: The one to check.
+        observation: A small message that gives the answer away.
+        truth: The examples behind that message, as in `Case.truth`.
+        unrelated: The same for another client.
+        classes: How many classes the data has.
+        question: What `Audit.answer` is shown, if it needs candidates.
+
+    Raises:
+        AssertionError: It names the promise that is broken.
     """
     modality = modality_named(modality_name(observation.inputs))
     try:

@@ -1,6 +1,19 @@
 """Sentences for `details["ignored"]`: what an attack was given and did not use.
 
-Each function returns none if there is nothing to say.
+A poor result says nothing about those parts of a message. Any attack may ignore granted statistics,
+what a client algorithm sent beside the update, a defence or compressor that could not be modelled,
+and steps or images for which it had no time. A naive attack ignores the whole channel.
+
+- The closed form ignores the channel, every tensor but those of the dense layers that it reads, and
+  images that leave no trace in them.
+- Matching may ignore norm layers that are under 2% of the weights, all but a wide head, and a
+  client algorithm or a defence within the steps that it cannot differentiate. With the surrogate it
+  ignores all such code, and the channel of a sum of clients.
+- The graph attacks ignore a client algorithm, defences of the batch or the gradient, and any stage
+  that does not declare what it does. Where edges cannot be fitted, they also ignore the later
+  layers and granted labels. `graph-matching` uses granted labels only to count the nodes.
+
+Each function returns no sentences if there is nothing to say.
 """
 
 from collections.abc import Callable, Collection

@@ -1,4 +1,36 @@
-"""Leave out of a replay those defences whose choices an attacker cannot repeat."""
+"""Attack a defence by what it declares, and leave its unrepeatable choices out of a replay.
+
+An attacker who replayed a random defence with draws of its own would fit another message, and would
+make the defence look strong. So an attack never looks at the class of a rule, a client algorithm, a
+defence or a compressor. It goes by the `Distortion` that the component declares, and a defence of
+your own meets the same attack as a built-in one that declares the same.
+
+- `Distortion()` says that the message is exact.
+- With `scaled` and no stand-in, the guess is scaled to the message's length.
+- With `masked` and no stand-in, only the entries that are not zero are compared. For a mask of each
+  gradient, as in Soteria, the mask is read off the message. If another hidden dense layer follows
+  the masked one, the batch is first separated there.
+- With `keeps_largest` too, as in pruning, the other entries are kept below those that arrived.
+- With `rounded` or `projected`, the stand-in is run, and no exact fit is sought.
+- With `noise`, the prior's weight has a floor.
+- With `sampled`, as in PRECODE, the model is cut at the last dense layer before the noise, and the
+  errors there are fitted. The update up to that layer then does not depend on what was drawn.
+- With `mixed`, as in mixup, the blends are rebuilt with soft labels. Those give the blend's weight
+  and each image's partner, and a linear solve gives the images. Blends come apart less well where a
+  class repeats or the weight is near a half. They stay blends over several epochs, and for other
+  tasks than classification.
+- With no declaration, trials find out what the component does. The exact methods are still tried,
+  and `details["approximations"]` names the component.
+
+On tables, matching uses masks in the same way. It searches for blends without taking them apart and
+does not cut a model, but the closed form reads rows from a first dense layer whatever follows it.
+
+A replay also runs the client's algorithm, and its defences of the batch and the gradient. It leaves
+out code that has no derivative by the pixels, even straight through. While the search optimises
+errors in place of labels, it also leaves out code that reads the labels, and afterwards tries the
+labels that it found through the whole client. An algorithm's extras count towards a clipped norm,
+but are not matched. `details["ignored"]` names all that was left out.
+"""
 
 from contextlib import suppress
 from dataclasses import replace

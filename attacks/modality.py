@@ -25,12 +25,13 @@ class NotApplicableError(InputError):
 
 @dataclass(frozen=True)
 class Leakage:
-    """Which scores stand for leakage. Higher means that more leaked.
+    """The names of the scores that stand for leakage in reports. Higher means that more leaked.
 
     Attributes:
-        main: A message's mean. The scores also hold it with the prefix `baseline_`.
-        worst: Its example that leaked most.
-        second: Another mean, with a baseline too.
+        main: The key of a message's mean score, such as "psnr". The scores must also hold it with
+            the prefix `baseline_`.
+        worst: The key of the score of the example that leaked most.
+        second: The key of another mean score, which has a baseline too.
     """
 
     main: str
@@ -39,16 +40,22 @@ class Leakage:
 
 
 class Modality(Component):
-    """Register a subclass in `MODALITIES`, under the name that its `Inputs` has in `INPUTS`.
+    """How one kind of data is attacked and scored, and when it counts as leaked.
 
-    Data that can be rebuilt sets `leakage` and writes `attack`, `score` and `is_broken`. Other data
-    only says why not, in `no_reconstruction`. A defence can be said to resist only where there are
-    also `scale_invariant` and `examples`.
+    To audit a kind of data of your own, register a subclass in `MODALITIES`, under the name that
+    its `Inputs` class is registered by. A `scenarios.View` under the same name draws it in reports.
+
+    For data that can be rebuilt, set `leakage` and write `attack`, `score` and `is_broken`. For
+    other data, only set `no_reconstruction`. A defence can be said to resist only if
+    `scale_invariant` is set and `examples` works.
 
     Attributes:
-        scale_invariant: The name in `ATTACKS` of one that goes by the update's direction alone.
+        leakage: Which of the scores a report shows.
+        scale_invariant: The name in `ATTACKS` of an attack that goes by the update's direction
+            alone.
         never_resists: A sentence on why a failure says nothing, where the attacks are too weak for
             any verdict to be "resisted". It goes with every verdict that finds no leak.
+        no_reconstruction: The reason why no attack rebuilds this kind of data.
     """
 
     leakage: ClassVar[Leakage]
@@ -57,7 +64,7 @@ class Modality(Component):
     no_reconstruction: ClassVar[str] = "no attack is registered for this kind of data."
 
     def attack(self, observation: Observation, budget: Budget, seed: int) -> Reconstruction:
-        """The strongest attack that applies."""
+        """Run the strongest attack that applies. The arguments are those of `Attack.run`."""
         raise NotApplicableError(f"Reconstruction does not apply: {self.no_reconstruction}")
 
     def score(self, found: Reconstruction, truth: Params) -> Scores:
@@ -69,6 +76,7 @@ class Modality(Component):
         raise NotApplicableError("Reconstructions of this kind of data cannot be scored.")
 
     def score_with_lpips(self, found: Reconstruction, truth: Params) -> Scores:
+        """The same as `score`, with the perceptual distance LPIPS. It applies only to images."""
         raise InputError("lpips: it scores images, and these are not images.")
 
     def examples(self, description: Inputs, tensors: Params) -> Examples:
@@ -92,11 +100,12 @@ class Modality(Component):
         return None
 
     def without_victims_in_public(self, truth: Params) -> Params:
-        """`truth` as it is stored. A dataset may hold one example in both of its splits."""
+        """`truth` without public copies of the private examples, which a dataset may hold."""
         return truth
 
 
 MODALITIES: Registry[Modality] = Registry("modality", Modality)
+"""For each kind of data, by name, how it is attacked and scored."""
 
 
 def modality_name(inputs: Inputs) -> str:

@@ -14,13 +14,17 @@ from ..modality import LUCK, Modality, Scores
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """One message, once every attack on it is over.
+    """All that `Audit.score` knows of one message, once every attack on it is over.
 
     Attributes:
-        truth: What `Examples.truth` returns, and public knowledge under the prefix `public/`.
-        classes: How many the data has.
-        guess: What this audit's own `answer` returned.
-        found: With `scores`, the message's reconstruction. None where none applies.
+        truth: The private `inputs` and `labels`, as `Examples.truth` returns them, and public
+            knowledge under the prefix `public/`.
+        classes: How many classes the data has.
+        modality: The rules for this kind of data.
+        labels_granted: Whether the attacker was told the labels.
+        guess: What this audit's own `guess` or `answer` returned.
+        found: The message's reconstruction, or None where no attack applies.
+        scores: The scores of that reconstruction.
     """
 
     truth: Params
@@ -53,9 +57,13 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The messages behind one verdict: each one's finding, and its reconstruction's scores.
+    """The messages behind one verdict, as `Audit.leaks` gets them.
 
     Attributes:
+        findings: The audit's finding for each message.
+        scores: The scores of each message's reconstruction.
+        classes: How many classes the data has.
+        modality: The rules for this kind of data.
         luck: How often these may be called a leak by chance. It is lower where a verdict rests on
             several attacks or several kinds of message.
     """
@@ -68,7 +76,13 @@ class Series:
 
 
 class Audit(Component):
-    """Each one in `AUDITS` is put to every message, with its default settings.
+    """One question about what a message leaks, such as its labels.
+
+    To add one, subclass this and register it with `@attacks.AUDITS.register("name")`. It is then
+    put to every message, with its default settings. Write `score`, which sees the truth. If the
+    message's reconstruction does not answer the question, also write `guess` or `answer`, which do
+    not see it. Unlike a reconstruction, a guess is made again each time a run is audited.
+    `metamonkey report` needs the same `--plugin` as the audit did to give its verdict.
 
     `guess`, `answer` and `score` raise `NotApplicableError`, with the reason, for a message that
     the question does not fit.
@@ -91,7 +105,7 @@ class Audit(Component):
 
     @classmethod
     def has_own_attack(cls) -> bool:
-        """Otherwise it reads the message's reconstruction."""
+        """Whether it overrides `guess` or `answer`. Otherwise it reads the reconstruction."""
         return cls.guess is not Audit.guess or cls.answer is not Audit.answer
 
     @abstractmethod
@@ -99,8 +113,12 @@ class Audit(Component):
         """The scorer's part, which alone sees the truth."""
 
     def leaks(self, series: Series) -> bool:
-        """Whether more was broken than luck explains."""
+        """Whether more was broken than luck explains. By default, one broken message is a leak.
+
+        For messages that say nothing, it may be true at most as often as `series.luck`.
+        """
         return any(finding.broken for finding in series.findings)
 
 
 AUDITS: Registry[Audit] = Registry("audit", Audit)
+"""The questions that are put to every message, by name."""

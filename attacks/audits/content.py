@@ -8,7 +8,12 @@ CONTENT = "content"
 
 @AUDITS.register(CONTENT)
 class Content(Audit):
-    """How much of the examples is rebuilt, by their modality's main score and its rules."""
+    """Can the server rebuild the client's examples?
+
+    The figure is the main score of the kind of data: PSNR for images, cell accuracy for tables,
+    feature F1 for a graph and token F1 for text. The baseline is that score for an attacker with no
+    update. Each kind of data in `MODALITIES` has its own rule for when a message is broken.
+    """
 
     measure = ""  # The modality's.
 

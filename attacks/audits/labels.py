@@ -17,11 +17,16 @@ Counts = dict[str, list[float]]
 
 @AUDITS.register("labels")
 class Labels(Audit):
-    """The share of the labels that the reconstruction holds, in any order, beside chance.
+    """Can the server tell which classes the client holds?
 
-    Chance is what the same guess would get against labels drawn by the public shares of the
-    classes, or evenly where those are not known, for a client that is as skewed as this one. A
-    message is broken from half way between chance and all.
+    The figure is the share of the labels that the reconstruction holds, in any order. The baseline
+    is what the same guess would get against random labels. Those follow the public shares of the
+    classes, or even shares where none are known, and are as skewed as the client's own. Otherwise a
+    blind guess of one class would look like skill whenever the client held only that class.
+
+    A message is broken if the figure is over half way from the baseline to 1. Messages leak if luck
+    would seldom find so many labels in all of them together, even where none is broken. The audit
+    does not apply to granted labels, or to real-valued, multi-label and next-token targets.
     """
 
     measure = "Share of labels found"

@@ -28,11 +28,19 @@ _LEAST_SHARE_USED = 0.5
 
 @AUDITS.register(MEMBERSHIP)
 class Membership(Audit):
-    """The AUC of `attacks.membership` on members and on non-members of the same labels.
+    """Can the server tell whether an example that it holds was among the client's?
 
-    A message is broken if luck would give its AUC once in 10,000 times, however small the
-    advantage. The details have the TPR at 1% FPR, 95% intervals, the ROC curve and, for a graph,
-    the same under `edges`.
+    The figure is the AUC of `attacks.membership` on members and on non-members of the same labels,
+    and the baseline is 0.5. A message is broken if luck would give its AUC once in 10,000 times,
+    however small the advantage. Messages leak if a rank test, over all of them or on the best one,
+    finds more than luck explains.
+
+    The finding's details have the true positive rate at 1% false positives, the ROC curve, and 95%
+    intervals, which cover the choice of candidates but not of clients. The AUC's interval rests on
+    DeLong's variance. The rate's includes the uncertainty of the threshold, so it starts at 0 with
+    fewer than about 370 non-members. A graph has the same under `edges`, which does not enter the
+    verdict. Where a local epsilon covers the messages, the report also gives the most that it
+    allows.
     """
 
     measure = "Membership AUC"

@@ -31,14 +31,28 @@ _REPLAYED = 1e-6
 
 @ATTACKS.register("crafted")
 class CraftedBins(Attack):
-    """Reads examples from an update to the weights of `harness.craft`.
+    """Read images or rows from the reply to weights that `harness.craft` made.
 
-    Adjacent units of the crafted layer differ by the examples between their thresholds. A bin that
-    holds one example gives it exactly, and one that holds several gives a mixture. The first
-    `details["pure"]` examples of the result passed the attacker's checks for being alone.
+    Those weights sort the examples into bins. A bin that holds one example gives it exactly, and
+    one that holds several gives a mixture. The examples that seem to have been alone come first in
+    the result. The mixtures follow, and are repeated to make up the count. A bin tells one number
+    about its example's target, so targets of several numbers come back as -1 unless they were
+    granted. The `details` hold:
+
+    - `layer` and `bins`: the crafted layer's name, and its number of units.
+    - `occupied`: how many different examples or mixtures were read.
+    - `pure`: how many seem to have been alone. Each lies within its own bin, has the error of a
+      single label, and is possible data. Under regression on plain numbers, many mixtures pass
+      those checks too.
+    - `legible`: whether the typical example lies near its own bin. If not, the default attack also
+      runs gradient matching, and returns whichever fits the update better.
+    - `verified`: whether every example was alone, and a replay of them gives the update.
+    - `labels_certain`: whether the errors told the labels clearly. Momentum, a short last batch,
+      noise and drift can prevent that, and the labels are then a best guess.
+    - `from_features`: whether the images came from features, so that they are close and not exact.
 
     Args:
-        iterations: Of the descent from features to images, where the layer does not take pixels.
+        iterations: The steps of the descent from features to images, where convolutions come first.
 
     Fowl et al., "Robbing the Fed: Directly Obtaining Private Data in Federated Learning with
     Modified Models", 2022.

@@ -27,13 +27,19 @@ from .size import check_size
 
 @ATTACKS.register("graph-matching")
 class GraphMatching(Attack):
-    """Cosine distance, minimised by Adam over features, relaxed edges and soft labels together.
+    """Gradient matching for a graph, as a baseline for `graph-recovery`.
+
+    Adam changes features, edges between 0 and 1, and soft labels together, to lower the cosine
+    distance between their gradient and the observed one. A cosine ignores the update's length, so
+    an audit tries this attack where the default one fails.
 
     Args:
-        nodes: How many to fit. By default as many as the granted labels, or else the rank.
-        step_size: Adam's at the start, for edges and labels. Features take 0.3 of it.
+        nodes: How many nodes to fit. By default there are as many as the granted labels, or else as
+            the rank of the first layer's update.
+        step_size: Adam's first step for edges and labels. Features take 0.3 of it.
         bounded: Keep the features in [0, 1].
-        work: What it does without a time budget, in nominal seconds of one core.
+        work: What it does without a time budget, in nominal seconds of one core. Those are counted
+            from the sizes of tensors, so a run repeats exactly.
     """
 
     nodes: PositiveInt | None = None

@@ -19,7 +19,16 @@ _F1_OVER = 0.2
 
 @MODALITIES.register("graph")
 class Graph(Modality):
-    """Nodes' features and their edges, scored by F1 beside chance."""
+    """One graph's node features and edges, scored by F1 beside chance.
+
+    A message is broken, and leaks, if nodes are recovered exactly at over ten times the chance
+    rate, or if feature F1 beats chance by 0.2. It is also broken if edge F1 beats chance by 0.2 and
+    the edges pass the permutation test of `score_graph`, which luck does once in 10,000 messages.
+    Such messages leak if luck would seldom give so many. Labels alone do not count.
+
+    A failed attack is inconclusive if the features are so dense that chance has an F1 above 0.8, or
+    if the edges beat chance by 0.2 in a graph that is too small for the permutation test.
+    """
 
     leakage = Leakage("feature_f1", "feature_f1", "edge_f1")
     scale_invariant = "graph-matching"

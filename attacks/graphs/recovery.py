@@ -36,11 +36,38 @@ from .size import check_size
 
 @ATTACKS.register("graph-recovery")
 class GraphRecovery(Attack):
-    """Rebuilds nodes, edges and labels, and stops once they reproduce the update.
+    """Rebuild a graph's nodes, edges and labels. It is the default attack on a graph.
+
+    It stops once its graph reproduces the update, or stops improving. The result's `inputs` hold a
+    row of features for each node, in no particular order, and its `labels` are -100 for nodes that
+    seem unlabelled. `edge_index` has each edge in both directions, unless a directed graph was
+    verified, and is None if no edges were recovered. `mismatch` is the relative distance of the
+    replayed update from the observed one, or 1 if there are no edges to replay. The `details` hold:
+
+    - `verified`: whether a replay through the model's own layers matches to rounding error, and
+      within 0.1%. The update then cannot tell the result from the truth. The truth may still have
+      nodes that no labelled node reaches, or be several identical copies of the result.
+    - `ambiguous_labels`: nodes of a verified graph that can trade labels with a neighbour and still
+      match.
+    - `nodes` and `rank`: the estimated number of nodes, and the rank of the first layer's update.
+    - `rank_saturated`: whether that rank is all that the layer allows, so that there may be more
+      nodes.
+    - `words_in_use`: the features that some node uses.
+    - `class_counts`: the labelled nodes of each class. Without edges it is an estimate, or None.
+    - `edge_scores`: a matrix in [0, 1], the mean of the relaxed and the final adjacency.
+    - `feature_route` and `feature_scaling`: how the features were found, and which size of row
+      fitted.
+    - `skipped`: a reason for each stage that did not run.
+    - `interrupted`: whether Ctrl-C ended the attack, so that this is the best so far.
+
+    Granted labels are one for each node, with -100 for none, and their order is not used. Fewer
+    labels than the update proves there are nodes are an error, and any other difference gives a
+    warning.
 
     Args:
-        work: The most that the search for edges may do without a time budget, in nominal seconds
-            of one core. The search for features may do half as much besides.
+        work: The most that the search for edges may do without a time budget. The search for
+            features may do half as much besides. It is in nominal seconds of one core, which are
+            counted from the sizes of tensors and not by a clock, so a run repeats exactly.
     """
 
     work: PositiveFloat = 15.0

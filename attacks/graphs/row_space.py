@@ -84,11 +84,19 @@ def read_row_space(observation: Observation, evidence: Evidence) -> RowSpace:
 
 
 def node_membership(observation: Observation, candidates: Tensor) -> Tensor:
-    """A score in [0, 1] for each row of `candidates`: how far the update shows it to be a node.
+    """Score rows of features by how clearly an update shows each to be one of the client's nodes.
 
-    It is the share of the row that lies in the gradient's row space, times the share that lies on
-    words in use. A node of the graph scores 1 while the nodes are fewer than the first layer is
-    wide. Past that, or under noise, compare the scores with those of known outsiders.
+    The rows of the first layer's gradient span the nodes' features. The score is the share of a
+    candidate that lies in that span, times its share on features that some node uses. A node of the
+    graph scores 1 while the nodes are fewer than the first layer has units. Past that, or under
+    noise, compare the scores with those of known outsiders, or use `membership`.
+
+    Args:
+        observation: A message from a model that classifies nodes.
+        candidates: A row of features for each node to ask about.
+
+    Returns:
+        A score in [0, 1] for each candidate.
     """
     if not isinstance(observation, Observation):
         raise InputError(f"Expected an Observation, not a {type(observation).__name__}.")

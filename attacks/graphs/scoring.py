@@ -32,22 +32,34 @@ def score_graph(
     *,
     mean_features: Tensor | None = None,
 ) -> dict[str, Any]:
-    """Scores after matching nodes one to one, as JSON values. Edges count without direction.
+    """Score a recovered graph against the true one, beside what chance would give.
+
+    Nodes are matched one to one by their features, and edges and labels decide only among nodes
+    with equal features. Edges count without direction. Missing and invented nodes count against the
+    attack. The result holds these JSON values:
+
+    - `exact_nodes`: the share of nodes with every feature right, to 1% of the row's largest.
+    - `feature_f1`: the F1 score of which features are not zero. It says little about dense
+      features.
+    - `edge_f1` and `edge_auc`: the F1 score of the edges, and the AUC of the attack's edge scores.
+    - `label_accuracy`: the share of the labelled nodes whose label is right.
+    - `exact_graph`: whether all nodes, edges and labels are right, and no unlabelled node has a
+      label.
+    - Each of those with the prefix `baseline_`: what an attacker gets who has no update, but is
+      told how many nodes, words and edges there are, and the commonest label.
+    - `matches` and `exact`: each true node's recovered one, or -1, and whether its features are
+      right.
+    - `edges_beat_luck`: whether more edges are right than after any of 9,999 shuffles of the nodes
+      within their classes. Nodes are matched by features alone for this test, so neither a lucky
+      hub nor edges that follow from the labels pass it. It is None where even the true edges would
+      not pass, because the classes allow too few orders, as with up to seven nodes of one class.
 
     Args:
         reconstruction: The attack's result.
         features: The true nodes' features.
-        labels: Their labels, -100 where the client had none.
+        labels: Their labels, with -100 where the client had none.
         edge_index: The true edges.
         mean_features: The mean of public nodes. With it, chance guesses the commonest words.
-
-    Returns:
-        `exact_nodes`, `feature_f1`, `edge_f1`, `edge_auc`, `label_accuracy` and `exact_graph`, each
-        also as `baseline_`: what an attacker gets who has no update, but is told how many
-        nodes, words and edges there are, and the commonest label. `matches` gives each true node's
-        recovered one, or -1, and `exact` whether its features are right. `edges_beat_luck` says
-        that more edges are right than after any of 9,999 shuffles of the nodes within classes.
-        It is None where even the true edges would not pass that test.
     """
     truth, guess = features.detach().to_dense().cpu().double(), reconstruction.inputs.cpu().double()
     if truth.dim() != 2 or guess.shape[1:] != truth.shape[1:] or labels.shape != (len(truth),):

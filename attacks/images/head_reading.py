@@ -1,7 +1,24 @@
 """Solve the head's update for each example's features, error, label and step.
 
-The update is `errors^T features`, where an error is the prediction less the label. With fewer
-examples than classes it has their number as its rank, so only a small mixing matrix is unknown.
+The update is `errors^T features`, where an error is the prediction minus the label. With fewer
+examples than classes, its rank is the number of examples, so only a small mixing matrix is unknown.
+Once that is found, gradient matching can fit each image to its own features, which is much easier
+than fitting the whole batch to their sum. `details["head_solved"]` says whether that happened.
+
+- For one image, a row of the weight's update divided by its entry of the bias's is the features.
+- For distinct labels and one step, errors and features are solved in turn until they agree.
+- For up to 16 images with any labels, and one epoch of plain SGD, the zeros that a ReLU leaves in
+  the features separate them, as in the closed form. The head needs a bias for that.
+
+A solution counts only if training the head on those features gives the observed update back. That
+check also yields each example's label, even on a trained model, and the step that used it, unless
+the learning rate is too small for the steps to differ. A head with no trained bias needs two more
+classes than images, because with only one more, several solutions pass the check.
+
+There is no solution under another loss than cross-entropy, dropout, a lossy channel, noise, an
+adaptive optimizer, or several steps with momentum. Repeated labels also prevent it where pooling
+leaves no zeros in the features, as in a ResNet, or where a confident example leaves only rounding
+error. Matching then searches for the errors, and is much weaker on batches.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,30 @@
 """Read the labels out of the classifier head's update.
 
-Under cross-entropy, the head's bias has the gradient mean prediction less label frequencies
-(Zhao et al., "iDLG", 2020; Wainakh et al., "User-Level Label Leakage from Gradients", 2022). The
-weight's rows hold the same, times the features. The mean prediction is estimated on made-up images.
+Under cross-entropy, the gradient of the head's bias is the mean prediction minus each class's share
+of the labels (Zhao et al., "iDLG", 2020; Wainakh et al., "User-Level Label Leakage from Gradients",
+2022). The rows of the weight's gradient hold the same, times the features. An attacker who can
+estimate the mean prediction can therefore solve for the shares.
+
+- For one image, its class is the only one with a negative gradient.
+- For a batch, the mean prediction is estimated on made-up images, and the shares are rounded to
+  counts. The order of the labels is not read.
+- For several steps of SGD, the learning rate, momentum, weight decay and FedProx's pull are undone.
+  Predictions are averaged along the line from the starting to the final weights.
+- With no bias, an adaptive optimizer, a defence or compression, no formula is exact. The attacker
+  sends four made-up clients through the same training and channel, and keeps the way of reading
+  that did best on them.
+- On a trained model, a negative entry in a class's row proves that the class is present, and the
+  counts favour such classes.
+
+When a model predicts an example correctly, the prediction and the label are nearly equal, so their
+difference leaves little trace. A trained model therefore hides the counts of a large batch. So do
+steps that move the predictions far, as with BatchNorm in train mode on tiny batches.
+
+The head is the linear layer or 1x1 convolution whose output becomes the logits. It is found by
+following derivatives back from the model's output, so its name and position do not matter, and
+averaging, a temperature or a log-softmax may follow it. A layer whose weight is computed, as under
+`weight_norm`, `spectral_norm`, `prune` or `parametrize`, never counts as the head or as the closed
+form's layer. If the update has no head, gradient matching searches for the labels with the images.
 """
 
 from collections.abc import Callable

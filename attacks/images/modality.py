@@ -21,7 +21,18 @@ _NEAR_COPY_DECIBELS = 30.0
 
 @MODALITIES.register("images")
 class Images(Modality):
-    """Pixels in [0, 1], scored by PSNR and SSIM beside the mean public image."""
+    """Images, scored by PSNR and SSIM beside the mean public image.
+
+    A message is broken if one reconstruction is nearer to its original than to any other image of
+    the batch or the public pool, and also beats the mean public image by 3 dB of PSNR or 0.2 of
+    SSIM. The pool is up to 500 test images and 8 MiB, with no copy of a private one.
+
+    A class's mean image sometimes passes that test, and labels often leak where images do not. So
+    messages leak only if one such reconstruction reaches 30 dB, or if labels and luck would seldom
+    give so many. That is a binomial test over all their images, each with the chance `r / (r +
+    pool)`, where `r` is the number of classes plus the message's images, minus one. With a tiny
+    pool, only 30 dB counts.
+    """
 
     leakage = Leakage("psnr", "most_leaked_psnr", "ssim")
     scale_invariant = "inverting-gradients"

@@ -1,7 +1,17 @@
-"""Find a transformer's patch and position embeddings, and solve their update for one image.
+"""Find a vision transformer's patch and position embeddings, and solve their update for one image.
 
 A position embedding is added to each token, so its gradient is the error at that token. The patch
-embedding's gradient is `errors^T patches`, in which only the patches are then unknown.
+embedding's gradient is `errors^T patches`, in which only the patches are then unknown. The attack
+finds both embeddings by a trial on a made-up image, whatever their names. Both must be trained.
+
+For one image with no more patches than the model is wide, least squares gives the patches with no
+search, and `details["patches_solved"]` is set. Dropout, clipping and several steps of SGD do no
+harm. The solution is kept only if the spare equations put its error below about 0.03 a pixel.
+
+For several images, only the two embeddings and the head are matched, with a variance for each
+position and without L-BFGS. Vivid images come back less sharp than flat ones, because layer norm
+shrinks their errors. Under an adaptive optimizer, or a channel that spoils the solution, every
+tensor is matched, as for any model.
 
 Lu, Zhang, Zhao, He and Cheng, "APRIL: Finding the Achilles' Heel on Privacy for Vision
 Transformers", 2022, solve the first attention layer from the same errors.

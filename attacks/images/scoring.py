@@ -46,24 +46,33 @@ def score_images(
     pool: Tensor | None = None,
     lpips: bool = False,
 ) -> dict[str, Any]:
-    """Scores after matching the batch one to one, as JSON values.
+    """Score rebuilt images against the true ones, beside the mean public image.
+
+    Images are matched one to one, for the highest total PSNR. A low score shows that this attack
+    failed, not that the images are private. The result holds these JSON values:
+
+    - `psnr`: the mean peak signal-to-noise ratio in dB, where higher is closer. It stops at 120.
+    - `ssim`: the mean structural similarity, from scikit-image, where 1 is identical.
+    - `lpips`, if asked for: the mean distance between AlexNet's features, where lower is closer.
+    - Each of those with the prefix `baseline_`, for the mean public image, and with `most_leaked_`
+      and `least_leaked_`, for the extremes of the batch.
+    - `label_accuracy`: the share of the labels that was found, in any order, or None unless they
+      are whole numbers. A row of several labels counts if all are right. An even guess does well on
+      a large, balanced batch.
+    - `target_error`, for floating-point targets: their mean absolute error, image by image.
+    - `identified`: the share of reconstructions that are nearer to their own original than to any
+      other image of the pool or the batch. Blind guesses get at most `identified_chance`, which is
+      the batch's size over that of the batch and the pool. `pool_size` is the size of the pool.
+    - `images`: the scores of each true image, and the index of its match.
 
     Args:
         reconstruction: The attack's result.
         images: The true pixels, in [0, 1].
         labels: The true labels.
-        mean_image: The mean public image, which the `baseline_` scores are those of.
+        mean_image: The mean public image, which is what an attacker with no update would guess.
         pool: Public images, as bytes or in [0, 1]. Copies of the true ones are left out.
-        lpips: Add LPIPS, where lower is closer. It needs the `lpips` extra.
-
-    Returns:
-        `psnr`, `ssim` and `lpips` as means, each also with the prefixes `baseline_`, `most_leaked_`
-        and `least_leaked_`. `label_accuracy`: the share of the labels that was found, in any order,
-        or None unless they are whole numbers. `target_error`, for floating-point targets: their
-        mean absolute error, image by image.
-        `identified`: the share of reconstructions that are nearer to their own original than to any
-        other image of the pool or the batch, beside `identified_chance` and `pool_size`.
-        `images`: the scores of each true image and the index of its match.
+        lpips: Add LPIPS, which needs the `lpips` extra. Images under 64 pixels are enlarged first,
+            and torchvision downloads AlexNet's weights on first use.
     """
     guess, images = reconstruction.inputs.detach().cpu(), images.detach().cpu()
     if guess.shape != images.shape:

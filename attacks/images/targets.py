@@ -1,6 +1,18 @@
 """Find out by trial what targets a loss takes, and solve for those that explain given errors.
 
-A target may be a class, a class for each head, 0s and 1s, or real numbers.
+A loss counts as cross-entropy if it has the same gradient. Under any other loss, the attack first
+finds each example's error at the model's outputs. It then offers the loss targets of several kinds
+and shapes, and returns those that give the nearest errors. `Reconstruction.labels` then holds:
+
+- integers, if the loss takes a class, or a class for each of several heads.
+- 0s and 1s, if it takes probabilities, unless the fit is close enough to show soft labels. With one
+  output, the batch's share of 1s is read before the search.
+- real numbers, if it takes those. They are rounded to 0 and 1 only if that changes the errors by
+  under 5%. Absolute error tells only on which side of the output a target lay.
+- the value -1 for each image, if none of these fits. The images are still rebuilt.
+
+A model with one output gives far fewer equations than one with ten, so a batch comes back less
+clearly.
 """
 
 import math

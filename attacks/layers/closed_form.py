@@ -33,15 +33,23 @@ _STAGES = 8
 @ATTACKS.register("spear")
 @ATTACKS.register("closed-form")
 class ClosedForm(Attack):
-    """What the first dense layer took of each example. For a batch, a ReLU must be beside it.
+    """Read images or rows out of the first dense layer's update, often exactly.
 
-    The layer's gradient is `errors^T [features, 1]`, so its rank is the number of examples, and the
-    ReLU's zeros single each one out. If convolutions come first, each image is then rebuilt from
-    its own features. `details["certified"]` counts the examples whose features passed the
-    attacker's checks, and `details["verified"]` says that all did and are the examples themselves.
+    The layer needs a bias, and for a batch a ReLU before or after it. The message must be a
+    gradient or an SGD update of at most 128 examples. If convolutions come first, each image is
+    rebuilt from what the layer took of it, and is close but not exact. `spear` is another name for
+    this attack. The result's `details` hold:
+
+    - `layer`: the layer at which the batch was separated.
+    - `from_features`: whether the images were rebuilt from their features.
+    - `certified`: for how many examples the attacker is sure of what the first dense layer took.
+      They come first, unless the examples are in the order of several steps.
+    - `verified`: whether every one is certified and is the example itself. It is false if dropout,
+      noise or a clamp before the layer may have changed an example.
+    - `rank` and `rounds`: how many examples stand out in the update, and the rounds of search.
 
     Args:
-        rounds: The most rounds of search at a layer.
+        rounds: The most rounds of search at a layer. It ends sooner once it succeeds or stalls.
 
     Phong et al., "Privacy-Preserving Deep Learning via Additively Homomorphic Encryption", 2018.
     Dimitrov et al., "SPEAR: Exact Gradient Inversion of Batches in Federated Learning", 2024.

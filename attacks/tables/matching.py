@@ -41,16 +41,16 @@ _POOLED_WITHIN = 3.0
 
 @ATTACKS.register("table-matching")
 class TableMatching(Attack):
-    """Gradient matching for rows, with each category relaxed to a distribution.
+    """Gradient matching for the rows of a table. It is the default where no closed form applies.
 
-    Each restart takes one gradient for all the client's steps, at the surrogate point. It optimises
-    the errors at the model's outputs in place of the targets, so that any loss will do. The
-    restarts' rows are paired and their median taken. Last, the numbers are refined through a replay
-    of the client's real steps.
+    It changes random rows until their update equals the observed one, takes the median of several
+    such searches, and refines that. It works with any loss, on a model that can be differentiated
+    twice.
 
     Args:
-        iterations: Of each restart, and at most of the refinement.
-        restarts: By default 3, or up to 12 if `seconds` allows.
+        iterations: The steps of each search, and the most steps of the refinement.
+        restarts: How many searches there are. By default there are 3, or up to 12 if a time budget
+            allows. They stop once one fits the update.
 
     Vero et al., "TabLeak: Tabular Data Leakage in Federated Learning", 2023.
     """

@@ -20,7 +20,17 @@ _BLIND_ABOVE = 0.95
 
 @MODALITIES.register("table")
 class Tables(Modality):
-    """Rows, scored by the cells that are right beside each column's commonest public value."""
+    """Rows of a table, scored by the cells that are right beside a guess from public rows.
+
+    A message is broken, and leaks, if any of these holds:
+
+    - Of the cells that the better of the baseline and the lucky guess gets wrong, over a fifth are
+      right.
+    - Over twice as many whole rows, or exact ones, came back as a blind guess can hope for.
+    - Every row is exact, and the guess fits the update.
+
+    Where a blind guess gets over 95% of the cells, a failed attack is inconclusive.
+    """
 
     leakage = Leakage("cell_accuracy", "most_leaked_cell_accuracy", "row_accuracy")
     scale_invariant = "table-matching"

@@ -59,29 +59,32 @@ def score_table(
     pool: Tensor,
     commonest_row: Tensor | None = None,
 ) -> dict[str, Any]:
-    """Scores after matching the rows one to one, as JSON values.
+    """Score rebuilt rows against the true ones, beside a guess from public rows.
 
-    A category is right if it is the true one. A number is right within 0.319 of its column's
-    standard deviation in `pool`. The columns are those of `reconstruction.description`.
+    Rows are matched one to one, and their columns are those of `reconstruction.description`. A
+    category is right if it is the true one. A number is right within 0.319 of its column's standard
+    deviation in `pool`, and a missing number is right only as missing. The result holds these JSON
+    values:
+
+    - `cell_accuracy`: the share of the cells that are right. It is the main score of an audit.
+    - `row_accuracy` and `exact_rows`: the share of the rows that are right in every cell, and the
+      same within 0.01 standard deviations.
+    - Each of those with the prefix `baseline_`: the score of each column's commonest public value.
+    - `most_leaked_cell_accuracy`: the cell accuracy of the row that leaked most.
+    - `lucky_cell_accuracy`: what one in a hundred batches of public rows reaches as a guess.
+    - `chance_row_accuracy` and `chance_exact_rows`: the means over `draws` such batches.
+    - `fits_update`: whether the attacker could tell that it was right.
+    - `label_accuracy` and `target_error`: as for images.
+    - `columns`: the share that is right in each column.
+    - `rows`: for each true row, the index of its `match`, that row as `rebuilt` in the table's own
+      names and units, and the positions of the columns that are `wrong`.
 
     Args:
         reconstruction: The attack's result.
         rows: The true rows, as the model took them.
         labels: The true targets.
         pool: Public rows, in the same form.
-        commonest_row: Each column's commonest public value, which the `baseline_` scores are those
-            of. By default it is taken from `pool`.
-
-    Returns:
-        `cell_accuracy`: the share of the cells that are right. `row_accuracy`: the share of the
-        rows that are right in every cell. `exact_rows`: the same within 0.01 standard deviations.
-        Each of these has a `baseline_`. `most_leaked_cell_accuracy`: of the best row.
-        `lucky_cell_accuracy`: what one in a hundred batches of public rows reaches as a guess, and
-        `chance_row_accuracy` and `chance_exact_rows`, their means over `draws` batches.
-        `fits_update`: whether the attacker could tell that it was right. `label_accuracy` and
-        `target_error`, as for images. `columns`: the share that is right in each. `rows`: for each
-        true row, the index of its `match`, that row as `rebuilt` in the table's own names and
-        units, and the positions of the columns that are `wrong`.
+        commonest_row: Each column's commonest public value. By default it is taken from `pool`.
     """
     guess, rows, pool = (t.detach().cpu() for t in (reconstruction.inputs, rows, pool))
     _check(guess, rows, labels, pool)

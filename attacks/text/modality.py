@@ -21,7 +21,24 @@ _UNGUESSABLE_BITS = 100
 
 @MODALITIES.register("text")
 class Texts(Modality):
-    """Sentences and the set of their tokens, beside a guess from public text."""
+    """Sentences and the set of their tokens, scored beside a guess from public text.
+
+    A message is broken, and leaks, if any of these holds. Naming very many tokens meets none of
+    them.
+
+    - Every sentence is exact, and the attacker verified them.
+    - One exact sentence is not public, and holds over 100 bits under the public tokens'
+      frequencies.
+    - It has over twice as many exact sentences, or rare tokens, as luck reaches once in 10,000
+      times.
+    - Token F1 or ROUGE-2 is three quarters of the way from the luckiest public guess to 1.
+
+    No verdict on text is ever "resisted", so an audit runs only one attack. Next-token targets are
+    the text itself, so if they are granted, the content audit does not apply.
+
+    The report sets up to 32 true sentences beside the rebuilt ones. Their spellings are kept in the
+    attack's `comparison.json`, which therefore holds private text.
+    """
 
     leakage = Leakage("token_f1", "most_leaked_token_f1", "exact_sentences")
     never_resists = (

@@ -39,10 +39,13 @@ def strongest(observation: Observation, budget: Budget, seed: int) -> Reconstruc
 
 @ATTACKS.register("token-set")
 class TokenSet(Attack):
-    """Finds which tokens occur, in no order.
+    """Find which tokens occur in a client's texts, in no order.
+
+    This is the first step of `text-recovery`, and its result has the same form.
 
     Args:
-        work: The most that it may do without a time budget, in nominal seconds of one core.
+        work: The most that it may do without a time budget, in nominal seconds of one core. Those
+            are counted from the sizes of tensors, so a run repeats exactly.
     """
 
     work: PositiveFloat = 20.0
@@ -56,10 +59,28 @@ class TokenSet(Attack):
 
 @ATTACKS.register("text-recovery")
 class TextRecovery(Attack):
-    """Finds the tokens, their order and the labels. It returns the tokens alone if it must.
+    """Rebuild a client's texts and their labels. It is the default attack on text.
+
+    It draws nothing at random. The result's `inputs` hold the texts in no particular order, padded
+    with -1. Tokens whose place is unknown fill the last rows, and a row may be empty. Its `labels`
+    are -1 where unknown, and for next-token prediction they are the following tokens. `mismatch` is
+    the sine of the widest angle between a layer's update and the result's gradient, over the last
+    block and a classifier's head, or 1 if nothing was replayed. The `details` hold:
+
+    - `ordered`: whether the rows are texts. If not, read them as one set of tokens.
+    - `verified`: whether the message is one gradient or one step of SGD, and `mismatch` is below
+      0.001.
+    - `tokens_exact`: whether the set stands clear of all other tokens, or explains a layer's
+      update.
+    - `token_routes`: what showed the tokens, of "span", "pursuit", "embedding rows" and "head
+      rows".
+    - `skipped` and `ignored`: why a stage gave nothing, and what the attack did not use.
 
     Args:
-        work: The most that it may do without a time budget, in nominal seconds of one core.
+        work: The most that it may do without a time budget, in nominal seconds of one core. Those
+            are counted from the sizes of tensors, so a run repeats exactly.
+
+    Petrov et al., "DAGER", 2024.
     """
 
     work: PositiveFloat = 60.0

@@ -29,30 +29,34 @@ _BYTES_PER_PAIR = 64
 def score_text(
     reconstruction: Reconstruction, tokens: Tensor, labels: Tensor, *, pool: Tensor
 ) -> dict[str, Any]:
-    """Scores after matching the sentences one to one, as JSON values.
+    """Score rebuilt sentences against the true ones, beside a guess from public text.
 
-    All of them count the model's own tokens, special ones too, so they need no tokenizer and treat
-    every script alike. Tokens are int64 of the shape (count, longest), padded with -1.
+    Sentences are matched one to one. Every score counts the model's own tokens, special ones too,
+    so this ROUGE is not that of words, which some papers report. The result holds these JSON
+    values:
+
+    - `exact_sentences`: the share that is right in every token.
+    - `rouge1` and `rouge2`: the matched pairs' mean overlap in tokens and in pairs of adjacent
+      tokens, as F-measures. A sentence of one token has a `rouge2` of 0.
+    - `token_precision`, `token_recall` and `token_f1`: of the set of distinct tokens, whatever
+      their sentence or order. `token_f1` is the main score of an audit.
+    - Each of those with the prefix `baseline_`: its mean over `draws` batches of public sentences.
+    - `lucky_rouge2`: the best of those batches. `lucky_token_f1` is the best of them and of any
+      number of the commonest public tokens.
+    - `most_leaked_token_f1`: the F1 score with the recall of the sentence that has the highest.
+    - `rare_tokens_found`: true tokens that at most a quarter of public batches hold.
+      `chance_rare_tokens_found` is the number that as many such guesses find by luck.
+    - `exact_bits`: the information in the least likely exact sentence that is not public.
+    - `fits_update`: whether the attacker could tell that it was right.
+    - `label_accuracy`: as for images, and None where the targets are tokens.
+    - `sentences`: for each true one, the row of its `match` or None, whether that is `exact`, and
+      its `rouge1` and `rouge2`.
 
     Args:
         reconstruction: The attack's result.
-        tokens: The true sentences.
+        tokens: The true sentences, as int64 of the shape (count, longest), padded with -1.
         labels: The true targets.
-        pool: Public sentences.
-
-    Returns:
-        `exact_sentences`: the share that is right in every token. `rouge1` and `rouge2`: the mean
-        F-measures of the matched pairs. `token_precision`, `token_recall` and `token_f1`: of the
-        set of distinct tokens, whatever their sentence or order. Each of these has a `baseline_`,
-        its mean over `draws` batches of public sentences. `lucky_rouge2` is the best of those
-        batches, and `lucky_token_f1` the best of them and of any number of the commonest public
-        tokens. `most_leaked_token_f1`: with the recall of the sentence that has the highest.
-        `rare_tokens_found`: true tokens that few public batches hold, beside the number that as
-        many such guesses find by luck, `chance_rare_tokens_found`. `exact_bits`: the information
-        in the least likely exact sentence that is not public. `fits_update`: whether the attacker
-        could tell that it was right. `label_accuracy`: as for images, and None where the targets
-        are tokens. `sentences`: for each true one, the row of its `match` or None, whether that is
-        `exact`, and its `rouge1` and `rouge2`.
+        pool: Public sentences, in the same form.
     """
     guess = sentences_of(reconstruction.inputs, "The reconstruction")
     truth, known = sentences_of(tokens, "The truth"), sentences_of(pool, "pool")

@@ -33,15 +33,17 @@ def craft(
     *,
     count: int | None = None,
 ) -> Params:
-    """Values for the trained weights of `model`, under which its update gives examples away.
+    """Choose weights for `model`, as a malicious server would, so that its update leaks examples.
 
     Every unit of one linear layer measures the same random projection, and opens at its own public
     quantile. The next layer treats all units alike. So the updates of two adjacent units differ by
-    just the examples that fall between their thresholds. `model` itself is left as it is.
+    just the examples that fall between their thresholds. It returns values for the trained weights,
+    and leaves `model` as it is. `attacks.invert` recognises such weights by itself.
 
     Args:
         model: Has two linear layers with only a ReLU between them. The earliest such pair is used.
-        public: Images or rows like the client's. Their labels are not used.
+        public: Images or rows like the client's. It needs at least 16, and uses up to 2,048.
+            Their labels are not used.
         training: How the client will train. None means that it sends one gradient.
         seed: Fixes the projection.
         count: The most examples that a client holds, if known. Weights for a client that takes

@@ -49,19 +49,24 @@ def _added(default: Any) -> Any:
 
 
 class Capture(Component):
-    """Which messages are saved as Observations, and what else their attacker is told.
+    """Which messages are saved as Observations for an audit, and what else their attacker is told.
+
+    A setting that cannot work is refused before any training. None of them changes the trained
+    model.
 
     Args:
-        rounds: Counted from 1.
-        clients: Counted from 0. By default, the first `count` of each round's clients.
-        count: See `clients`.
-        grants: Knowledge that the threat model adds. Statistics that travel need no grant.
+        rounds: The rounds to capture, counted from 1.
+        clients: The clients to capture, counted from 0.
+        count: In place of `clients`, capture this many of each round's first clients.
+        grants: What else the attacker is told. "labels" grants the labels. BatchNorm statistics
+            that travel are part of the message, so "statistics" only checks that they do.
         sum: Save only the sum of those clients, as secure aggregation shows it. With neither
             `clients` nor `count`, that is the sum of the whole round.
-        probes: Each of those clients also makes a side message from this many of its examples,
-            or from "all". Side messages never reach the aggregator.
+        probes: Sizes such as `[1, 8, "all"]`. For each, those clients also make a side message from
+            that many of their examples. It never reaches the aggregator, and no epsilon covers it.
         only_probes: Save no message but the probes.
-        server: Under "crafted", they also answer weights that the server chose to make them leak.
+        server: Under "crafted", those clients also answer weights that the server chose to make
+            them leak.
     """
 
     rounds: tuple[PositiveInt, ...] = ()

@@ -125,10 +125,19 @@ class Observation(ObservedMessage):
         channel: Channel | None = None,
         seed: int = 0,
     ) -> "Observation":
-        """Observe a FedAvg reply: `training` took the weights of `model` to `after`.
+        """Observe the reply of a client that trained for some steps, as in FedAvg.
 
-        `after` is a state dict, a module, or an adapter as PEFT saves it. `statistics=True` grants
-        its buffers. The other arguments are those of `from_gradient`.
+        Args:
+            model: The model at the weights that the server sent. Its mode is the client's.
+            after: The weights that the client returned, as a state dict, a module, or an adapter as
+                PEFT saves it.
+            inputs: What the model takes, and how many examples the client holds.
+            training: The steps that took the weights of `model` to `after`.
+            labels: Grants the labels, in the form that the loss took them.
+            statistics: Grants the buffers of `after`, such as BatchNorm's running statistics.
+            loss_fn: The client's loss, as for `from_gradient`.
+            channel: Sends the update through these defences and this compressor first.
+            seed: Fixes the channel's noise. It is not kept.
         """
         final = after.state_dict() if isinstance(after, nn.Module) else by_own_names(model, after)
         start = trainable_parameters(model)

@@ -47,26 +47,33 @@ def audit(
     progress: bool = False,
     portfolio: bool = False,
 ) -> list[dict[str, Any]]:
-    """Attack every observation of a run, and return what each `attacks/*/result.json` holds.
+    """Attack every captured message of a run, and score the results where the truth is at hand.
 
-    Its `audits` has the finding of each of `attacks.AUDITS`, or why that does not apply.
+    It returns a dict for each message and attack, which is also stored as `attacks/*/result.json`.
+    There, `scores` holds the reconstruction's scores, and `audits` the finding of each of
+    `attacks.AUDITS`, or why that does not apply. Call `write_report` afterwards for the page.
+    Unlike `metamonkey audit`, this does not check a central epsilon.
 
     A finished attack of the same settings is scored again, not repeated. Ctrl-C stores the current
     attack's best so far and ends the list with it, marked `["details"]["interrupted"]`.
 
     Args:
         run: The run, or its folder.
-        seconds: For each attack. This, `seed` and `method` go to `attacks.invert`.
+        seconds: The time for each attack on each message. Without it, each does a fixed amount of
+            work.
+        seed: The source of the attacks' randomness.
+        method: The attack, as `attacks.invert` takes it. By default it is the strongest that
+            applies.
         naive: Also attack each message as if it had been sent dense and undefended.
-        lpips: Add LPIPS to the scores.
+        lpips: Add the perceptual distance LPIPS to the scores of images.
         device: Where the attacks run.
         model: A module, a factory or `file.py:factory`, for a model that is not built in.
-        loss_fn: The client's loss, if it was not cross-entropy.
+        loss_fn: The client's loss, if it was neither cross-entropy nor a registered task.
         overwrite: Repeat finished attacks.
         progress: Show a progress bar.
         portfolio: Where the content does not leak, go on to a scale-invariant attack, and then to
-            one that is granted the labels. Their results name that under `["settings"]["role"]`.
-            A message that an attack refuses or diverges on then gets the reason, and no error.
+            one that is granted the labels. Their results name that under `["settings"]["role"]`. A
+            message that an attack refuses or diverges on then gets the reason, and no error.
     """
     run = run if isinstance(run, RunFolder) else RunFolder(run)
     files = run.observations()

@@ -1,4 +1,21 @@
-"""What an audit's findings on some messages allow one to say."""
+"""What an audit's findings on some messages allow one to say.
+
+Each audit gets a verdict on each kind of message: those that really arrived, side messages of each
+size, sums of clients, and replies to crafted weights. Messages that say nothing are called a leak
+at most once in 100 audits. That allowance is divided evenly among the kinds of message and the
+attacks, so trying more of them does not raise it. The content of tables, of text and of a graph's
+nodes has fixed thresholds instead, which noise stays far below.
+
+Where the first attack finds no leak of content, a second is run that ignores the update's length:
+`inverting-gradients`, `table-matching` or `graph-matching`. If that fails too, the first is run
+again with the labels granted. The scorer then replays the true examples, just as an attacker
+replays a guess, and makes two checks. Either of them rules out the verdict "resisted":
+
+- The search failed if, in some tensor, the true data leaves under half the squared error of
+  anything that was found.
+- The client was not modelled if even the true data misses the message by more than half its length,
+  beyond the noise that the channel adds.
+"""
 
 from dataclasses import dataclass, fields
 

@@ -26,19 +26,42 @@ _OF_OWN_IMAGES = ("shape", "class_names", "labels", "white")
 
 
 class VictimsConfig(Channel):
-    """`victims` clients, each of which trains the model on `examples` examples.
+    """The settings of `metamonkey invert`, which simulates single clients and attacks them.
+
+    They come from flags, from `--set KEY=VALUE` or from a TOML file. One that does not apply is
+    refused.
 
     Args:
-        dataset: It draws the victims. By default `photos`, unless there are `images`.
-        images: A folder of class folders, a folder of loose images, or one image.
+        dataset: The victims get its test images, breadth-first samples of its graph, or else its
+            training rows. By default it is `photos`, unless there are `images`.
+        images: A folder of class folders, from which the victims are drawn, or loose images, which
+            are taken in the order of their names. The rest serve as public images. If there are
+            none, the baseline is mid-grey.
+        model: A built-in name, or `file.py:factory`. A factory that takes `classes` is given the
+            checkpoint's number of classes.
         weights: A checkpoint of the model. Without one it is untrained.
-        shape: What `images` are scaled and cropped to. By default their commonest.
-        mean: With `std`, the model's normalisation. By default the dataset's, or none for `images`.
-        class_names: The model's classes in order, where the folders are not all of them.
-        labels: Of loose images, in the order of their names. By default the model's predictions.
+        shape: What `images` are scaled and cropped to. By default it is their commonest size, in
+            grey only if all are grey.
+        mean: The model takes `(pixels - mean) / std`. By default these are the dataset's, and for
+            `images` the model takes pixels in [0, 1].
+        std: See `mean`.
+        class_names: The model's classes in order. Without it, folders are numbered by name, or by
+            their own numbers if they are called `0`, `7` and so on.
+        labels: Those of loose images, in the order of their names. By default they are the model's
+            predictions, and any task but classification needs them.
+        victims: How many clients there are, each with one message.
+        examples: How many examples each client holds.
+        training: The clients' local training. By default it is one epoch of SGD at rate 0.1, in
+            batches of 16.
+        mode: Whether the clients' model is in "eval" or "train" mode.
+        grants: What else the attacker is told: the "labels", or BatchNorm's "statistics".
         white: The value of a white pixel, in `images` of more than 8 bits.
 
-    The other settings are those of a federation.
+    The other settings, such as `task`, `defences` and `compressor`, are those of a federation.
+
+    With `--after`, the message is the difference of two checkpoints, and `labels` grants the
+    labels. If their running statistics differ, the mode is "train" and the attacker gets those
+    statistics.
     """
 
     dataset: Annotated[Dataset, DATASETS.field()] | None = None

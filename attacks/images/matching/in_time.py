@@ -1,4 +1,21 @@
-"""Make a problem smaller where not even a few iterations on it would fit the time."""
+"""Make a problem smaller where not even a few iterations on it would fit the time.
+
+An attack's `seconds` include its preparation, but not scoring or the report. It aims to end within
+20% or two seconds of them. Matching first times one gradient of a few images. If even a few
+iterations would not fit, it takes these measures in turn:
+
+1. It takes the client's steps for one long step, at the surrogate point.
+2. It attempts only some of the images, and the rest come back grey.
+3. If two iterations on one image would overrun, it refuses, and names a time that would do.
+
+The closed form and the graph attacks take the steps for one if there are over 100, and over 50 for
+each second. No single gradient or factorisation is cut short, so a very large model can still
+overrun a budget of a few seconds.
+
+A message of over 4,096 images or rows, or of over 100,000 local steps, is refused at once. So is
+one whose estimated memory is past the limit. The estimate counts the pixels, what autograd keeps of
+each image and the weights of each replayed step, or for a graph the pairs of nodes.
+"""
 
 import math
 from collections.abc import Callable

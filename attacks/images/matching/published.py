@@ -1,7 +1,41 @@
-"""The published attacks, by name, as baselines.
+"""The published attacks, as baselines, and where they differ from their papers.
 
-Each has its paper's distance and optimizer. All start near grey, where the papers start from
-N(0, 1), and weigh their priors without units. docs/gradient-matching.md lists every difference.
+Each has its paper's distance and optimizer, but is not a reproduction. Do not quote its score as
+that paper's. "Published" below means the authors' code, and for `see-through` that of the library
+breaching.
+
+**All five** differ in these ways:
+
+- They start from grey with noise of standard deviation 0.05. The published ones start from N(0, 1)
+  in the model's input.
+- They run for `iterations`, or for the time budget. The published ones run a fixed number of
+  iterations, up to tens of thousands.
+- They take any loss, and send their guess through the known channel. For a message of signs, they
+  match the mean magnitude and penalise wrong signs. The published ones assume cross-entropy and the
+  raw update.
+- They read labels as every attack here does, and optimise the errors at the outputs where they
+  cannot. `dlg` reads none. The published ones read labels by their own rules, or are given them.
+
+**`dlg` and `idlg`** use a backtracking line search, count one step as an iteration, and divide the
+distance by the update's squared norm. The published ones use torch's L-BFGS with no line search,
+and up to 20 of its steps in an iteration.
+
+**`inverting-gradients`, `see-through` and `sme`** keep the gradient of total variation at half the
+length of the distance's, unless you give a weight. That weight and the step of 0.05 are in pixel
+values. The published ones have a fixed weight and a step size on normalised inputs.
+
+**`inverting-gradients`** swaps examples between local steps where that fits better, unless the
+labels are granted. In the published one they stay in their steps.
+
+**`see-through`** lacks the published L2 prior on the image, the 50 steps of warm-up and the noise
+added at each step, and clamps pixels to [0, 1]. It takes the plain mean of a group of 2 and returns
+the member that fits best, where the published one aligns the group's images before taking their
+mean. Its distance and its statistics' error are relative to their targets, and the group's pull is
+a share of the distance's gradient. The published weights are fixed.
+
+**`sme`** starts its surrogate point at the mean of the steps' points, moves that point's logit at
+rate 0.02, and decays its step sizes along a cosine. The published one starts halfway, clamps the
+point to the line, moves it at rate 0.001, and lowers its step sizes tenfold three times.
 """
 
 from collections.abc import Iterator, Sequence
@@ -52,9 +86,20 @@ def _reorder(problem: Problem, state: State, generator: torch.Generator, pace: P
 
 @ATTACKS.register("idlg")
 class IDLG(Matching):
-    """Euclidean distance and L-BFGS, with labels read from the head. It suits smooth networks.
+    """Match images by Euclidean distance and L-BFGS, with labels read from the last layer.
 
-    An iteration is one L-BFGS step with its line search.
+    It suits one image through a smooth network. It fails on batches, and on ReLU and max pooling,
+    whose jumps stall its line search. It is not a reproduction of its paper: among other
+    differences it starts from grey, and an iteration is one L-BFGS step with a backtracking line
+    search.
+
+    Args:
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
 
     Zhao, Mopuri and Bilen, "iDLG: Improved Deep Leakage from Gradients", 2020.
     """
@@ -95,7 +140,18 @@ class IDLG(Matching):
 
 @ATTACKS.register("dlg")
 class DLG(IDLG):
-    """Euclidean distance and L-BFGS, on the pixels and soft labels together.
+    """Match images and soft labels together, by Euclidean distance and L-BFGS.
+
+    This is the first published attack of its kind. It is `idlg` without the reading of labels, and
+    has the same weaknesses. Like that one, it is not a reproduction of its paper.
+
+    Args:
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
 
     Zhu, Liu and Han, "Deep Leakage from Gradients", 2019.
     """
@@ -105,12 +161,23 @@ class DLG(IDLG):
 
 @ATTACKS.register("inverting-gradients")
 class InvertingGradients(Matching):
-    """Cosine distance and total variation, by Adam on the gradient's sign, inside the pixel box.
+    """Match images by cosine distance, with a total variation prior that prefers smooth ones.
+
+    Adam follows the sign of the gradient, and pixels stay in [0, 1]. A cosine ignores the update's
+    length, so rescaling the update does not hinder it. It is weak on repeated labels, and on
+    batches through trained models. It is not a reproduction of its paper: among other differences
+    it starts from grey and weighs its prior by a rule.
 
     Args:
-        step_size: In pixel values. It falls tenfold at 3/8, 5/8 and 7/8 of the work.
-        total_variation: The prior's weight. By default its gradient is kept at half the length
-            of the distance's.
+        step_size: Adam's step, in pixel values. It falls tenfold at 3/8, 5/8 and 7/8 of the work.
+        total_variation: The prior's weight. By default its gradient is kept at half the length of
+            the distance's.
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
 
     Geiping, Bauermeister, Dröge and Moeller, "Inverting Gradients", 2020.
     """
@@ -177,9 +244,22 @@ class InvertingGradients(Matching):
 
 @ATTACKS.register("sme")
 class SurrogateModel(InvertingGradients):
-    """Matches one gradient, at a learnt point between the starting and the final weights.
+    """Match many local steps by one gradient, at a learnt point between their start and their end.
 
-    Its cost does not grow with the client's epochs. The step size decays along a cosine.
+    Its cost does not grow with the client's epochs. It weakens under large learning rates, which
+    bend the client's path, and it refuses a message that is one gradient. It is not a reproduction
+    of its paper: among other differences its point starts and moves otherwise.
+
+    Args:
+        step_size: Adam's first step, in pixel values. It decays along a cosine.
+        total_variation: The weight of the prior that prefers smooth images. By default its gradient
+            is kept at half the length of the distance's.
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
 
     Zhu, Yao and Blaschko, "Surrogate Model Extension", 2023.
     """
@@ -198,16 +278,27 @@ class SurrogateModel(InvertingGradients):
 
 @ATTACKS.register("see-through")
 class SeeThrough(InvertingGradients):
-    """Each tensor's Euclidean distance, with priors on BatchNorm statistics and a group's mean.
+    """Match images tensor by tensor, and also match the model's BatchNorm statistics.
 
-    The statistics are the granted ones for a layer in train mode, and the running ones in eval
-    mode. The step size decays along a cosine. Unlike the paper's attack, it has no L2 prior, no
-    warm-up and no noise in its steps, and does not register the group before taking its mean.
+    Several guesses are optimised together, and each is pulled towards their mean. The statistics
+    are the granted ones for a layer in train mode, and the running ones in eval mode. Those of an
+    untrained model mislead it, so set `batch_norm=0` there. It is not a reproduction of its paper:
+    it has no L2 prior, no warm-up and no noise in its steps, and does not align the guesses before
+    their mean.
 
     Args:
         batch_norm: The weight of the statistics' relative error.
         group: How many guesses are optimised together. The one that fits best is returned.
         consistency: The pull of each towards their mean, as a fraction of the distance's gradient.
+        step_size: Adam's first step, in pixel values. It decays along a cosine.
+        total_variation: The weight of the prior that prefers smooth images. By default its gradient
+            is kept at half the length of the distance's.
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
 
     Yin et al., "See through Gradients: Image Batch Recovery via GradInversion", 2021.
     """

@@ -1,4 +1,10 @@
-"""What all matching attacks share: restarts, the budget, early stopping and Ctrl-C."""
+"""What all matching attacks share: restarts, the budget, early stopping and Ctrl-C.
+
+Given both `iterations` and a time budget, a search ends at the first of them. A restart that ends
+in NaN counts with its last finite guess, which is noted every 25 iterations. If all end so, two
+more are tried, and a `RunError` means that no finite guess was noted. Ctrl-C returns the best guess
+so far, with `details["interrupted"]` set.
+"""
 
 import math
 from abc import abstractmethod

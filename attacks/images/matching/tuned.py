@@ -1,4 +1,40 @@
-"""The default attack, which has no setting that must be chosen by hand."""
+"""The default gradient matching, which has no setting that must be chosen by hand.
+
+**The distance.** When a small change of the pixels switches a ReLU on or off, the gradient jumps.
+Those jumps act as noise, which is far stronger in some layers than in others. So the distance is a
+Gaussian likelihood, which trusts noisy entries less. Each tensor's variance, and the covariances of
+its rows and of its columns, are estimated from the residuals during the search.
+
+**The prior.** It is total variation in brightness and colour jointly, with colour weighted three
+times. At each step its gradient is scaled to `balance` times the length of the distance's gradient.
+That ratio has no unit, so one value suits many models and channels. Except under top-k it is
+applied image by image, so that an image with a faint trace is not blurred. By default it is `0.35 +
+0.1 log2(images)`, and at most 0.6. Train-mode BatchNorm gets 0.9 of that, a wide head 0.75, a batch
+under top-k 1.15, and signs, adaptive optimizers and transformers 0.65. Under known noise the weight
+has a floor, that of a posterior for images as rough as CIFAR-10's.
+
+**The step.** It starts at 0.15 and decays along a cosine. A transformer and train-mode BatchNorm
+get 0.2. Two cases are prone to false fits, and get 0.3: a batch under top-k, and one image of at
+least 12 pixels a side on a trained ReLU classifier.
+
+**Errors in place of labels.** An update depends on the loss and the labels only through each
+example's error at the model's outputs. So the search optimises those errors with the pixels, and
+solves for the targets at the end. That serves any loss and several heads, and keeps a trained
+model's confident predictions from trapping the search. Where the head's update can be solved, the
+errors are known exactly and stay fixed.
+
+**Coarse to fine.** Adam also steps on copies of the image at half the size, a quarter and so on,
+down to 6 pixels a side. These move shapes and colours early, and fade out linearly.
+
+**Smooth networks.** A few trial gradients show whether the model has kinks, as ReLU does. With no
+kinks and no lossy channel, L-BFGS takes over after a quarter of the work, with a history of 100 to
+500 steps. It drops the prior for the last 15%, to reach an exact fit. If a stage does not declare
+what it does, the prior is dropped only once the mismatch is below 1e-4.
+
+**Speed.** If 300 iterations or more are expected, one is recorded as a flat list of kernels, which
+is checked against the plain code and then run in its place. `details["traced"]` says whether it
+was. A model that cannot be recorded runs plainly, as do a wide head and train-mode BatchNorm.
+"""
 
 from collections.abc import Iterator
 from itertools import takewhile
@@ -38,21 +74,26 @@ _EXACT_FIT = 1e-4
 
 @ATTACKS.register("matching")
 class GradientMatching(Matching):
-    """Self-tuning gradient matching.
+    """Self-tuning gradient matching for images, the default where no closed form applies.
 
-    Adam moves the pixels, and in place of each label the loss's gradient by the outputs. The
-    distance is a likelihood whose noise is estimated from the residuals, and the smoothness prior
-    is weighed against its gradient. Where the head's update can be solved, the output gradients
-    are held and the head's features are matched too.
+    It changes random images until their update equals the observed one, and adapts its distance,
+    prior and steps to the model and the channel. It works on any differentiable model and loss.
 
     Args:
         step_size: Adam's first step, in pixel values. It decays to zero along a cosine. By default
-            it is 0.15, or 0.3 where a search is prone to false fits, or 0.2 on a transformer.
-        balance: The length of the prior's gradient over that of the distance's. By default it
-            follows from the number of images, the model's BatchNorm mode and the channel.
-        route: `replay` repeats the client's steps, and `surrogate` takes one gradient between
-            its start and its end (SME). `auto` replays unless that is too dear or ends in NaN,
-            and matches only a wide head if there are more images than classes.
+            it is between 0.15 and 0.3, by the kind of problem.
+        balance: How strongly smooth images are preferred, as the length of the prior's gradient
+            over that of the distance's. By default it follows from the number of images, the model
+            and the channel.
+        route: `replay` repeats the client's steps, and `surrogate` takes one gradient between their
+            start and their end. `auto` replays unless that is too slow or ends in NaN, and matches
+            only a wide head if there are more images than classes.
+        iterations: The steps of each restart. By default they fill the time budget. Without one
+            there are 200 to 1,000 by the size of the problem, or up to 2,400 for a smooth network.
+        restarts: How many independent searches share the time. The best fit is returned.
+        tolerance: The search stops once the mismatch is this low.
+        channel_aware: False gives the naive search, which takes what arrived for the raw update.
+            Labels are still read through the defences and the compressor.
     """
 
     step_size: PositiveFloat | None = None

@@ -1,9 +1,21 @@
 """Match a batch of more images than classes by its head alone, where the head is wide.
 
-The head's update holds each class's sum of features, and needs only first derivatives of the
-layers before it. Their own gradients cost more, and add more noise than knowledge. Images of one
-class can trade any patch without changing the sum, so the search lets whole images part before
-their details do, and leaves blurred what the sum does not settle.
+The head's update holds the sum of each class's features. Matching it needs only first derivatives
+of the earlier layers, whose own gradients cost more and add more noise than knowledge on such a
+batch. The default attack does this where no dense layer separates the batch and the head holds at
+least a third of the update's entries, as in the models `cnn` and `convnet`.
+
+Images of one class can trade any patch without changing their sum. So the search lets whole images
+move apart before their details do: it steps on coarse copies, down to one pixel, and starts the
+finest levels later the more images share a class. Such images also get a Gaussian prior on colour.
+Where pixel values outnumber the head's equations they are shaken by fading noise, so that what the
+update does not settle stays blurred. ReLU and max pooling keep their values but take soft
+derivatives, which harden as the search goes on. An image that is alone in its class comes back
+sharp, and those that share one come back as patchworks of each other.
+
+Every tensor is still matched under top-k, low rank, signs, an adaptive optimizer, Per-FedAvg, a
+client algorithm, a defence within the steps, several steps of train-mode BatchNorm, on a smooth
+network, or with `route="replay"`.
 """
 
 from collections.abc import Sequence

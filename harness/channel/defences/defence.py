@@ -36,21 +36,29 @@ class Step:
 
 
 class Defence(Stage):
-    """Overrides any of four stages: `defend_model`, `defend_batch`, `defend_gradient`, `apply`.
+    """Something that a client does to leak less.
 
-    A client's defences run in their order at each stage, and draw randomness from the generator
-    that they are given. An attacker knows their code, though not their draws: it has the defended
-    model, runs the next two stages with randomness of its own, and `stand_in` in place of the last.
+    A subclass overrides any of four stages: `defend_model` changes the model, `defend_batch` each
+    batch, `defend_gradient` each step's gradient, and `apply` the finished update. Declare settings
+    as annotated fields, and register it with `@harness.DEFENCES.register("name")`. A client's
+    defences run in their order at each stage, and must draw randomness from the generator that they
+    are given.
+
+    An attacker knows the code, though not the draws. It runs the code to undo what is public in it
+    and to imitate the rest, so nothing more need be written. You may add `stand_in`, and declare
+    what the defence does in `distortion` and `privacy_event`. A subclass inherits neither
+    declaration.
     """
 
     fewest_examples: ClassVar[int] = 1
     """It does nothing to a smaller batch."""
 
     def defend_model(self, model: nn.Module, inputs: Inputs) -> nn.Module:
-        """The model that the server and all clients use. It may change the one that it is given.
+        """The model that the server, the clients and the attacker all use.
 
-        New layers draw from torch's own generator, as dropout does, and add terms to the loss with
-        `add_penalty`.
+        It runs whenever the model is built, and may change the one that it is given. New layers
+        draw from torch's own generator, as dropout does, and only in train mode. They add terms to
+        the loss by calling `harness.add_penalty` in their `forward`.
         """
         return model
 
@@ -58,7 +66,11 @@ class Defence(Stage):
         """Raise an `InputError` unless it can defend the training of `model` on such inputs."""
 
     def defend_batch(self, inputs: Any, targets: Tensor, generator: torch.Generator) -> Batch:
-        """The batch that a step trains on."""
+        """The inputs and targets that a step trains on, in place of those given.
+
+        After `mixup`, `targets` is a blend of two sets and no longer a tensor. The client's loss
+        takes it as it is.
+        """
         return inputs, targets
 
     def defend_gradient(self, gradient: Params, step: Step) -> Params:
@@ -66,11 +78,17 @@ class Defence(Stage):
         return gradient
 
     def apply(self, update: Params, generator: torch.Generator) -> Params:
-        """The update that is compressed and sent."""
+        """The update that is compressed and sent. It runs once a round.
+
+        `update` maps names to tensors, and also holds any extras of the client's algorithm.
+        """
         return update
 
     def stand_in(self, update: Params) -> Params:
-        """The differentiable part of `apply`, with no fresh randomness."""
+        """A differentiable form of `apply` with no fresh randomness, for an attacker's search.
+
+        It is optional, and is used where `apply` cannot be undone.
+        """
         return update
 
     def decode_update(self, update: Params) -> Params:
@@ -93,3 +111,4 @@ TRAINING_STAGES = ("defend_batch", "defend_gradient")
 """Those that run inside a client's steps, and see its examples."""
 
 DEFENCES: Registry[Defence] = Registry("defence", Defence)
+"""The defences by name, as the setting `defences` takes them."""

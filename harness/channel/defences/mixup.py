@@ -18,7 +18,14 @@ from .requirements import require_numbers
 class Mixup(Defence):
     """Train on a blend of each batch with a shuffled copy of itself, and blend their losses alike.
 
-    The weight of the blend is drawn from Beta(`alpha`, `alpha`), once for each batch.
+    It works on images and tables, under any task, and does nothing to a batch of one example. It
+    guarantees nothing. With it DP-SGD has no epsilon, since one example enters two gradients.
+
+    Args:
+        alpha: The blend's weight is drawn from Beta(`alpha`, `alpha`), once for each batch. A
+            larger value gives more even blends.
+
+    Zhang et al., "mixup: Beyond Empirical Risk Minimization", 2018.
     """
 
     fewest_examples = 2

@@ -21,10 +21,27 @@ from .dense_layers import LayerName, dense_layers
 class Precode(Defence):
     """Put a variational bottleneck before the model's last dense layer, and its KL in the loss.
 
+    A dense encoder turns the features into the means and standard deviations of a Gaussian code,
+    and a dense decoder turns a sample of that code back into features. The attacker does not know
+    the sample. This guarantees nothing, though an epsilon from DP-SGD still holds. The model needs
+    an `nn.Linear`, which the built-in one for a graph's nodes lacks.
+
+    Training always samples the code, even for a victim of `metamonkey invert` in eval mode.
+    Evaluation takes the code's mean so that scores repeat, whereas the authors' layer samples there
+    too. The logged losses leave the KL term out. The bottleneck adds about `3 * size` weights for
+    each feature, which can be far more than the model had, and its clients run one by one.
+
+    A run's saved model holds the bottleneck, so load it into `defend_model(fresh_model, inputs)`.
+    To train that model yourself, use `LocalTraining.run`, since a loop of your own would miss the
+    KL term.
+
     Args:
-        size: Of the code.
+        size: The number of entries in the code.
         beta: The weight of the KL divergence, in bits, from the code's distribution to N(0, I).
         layer: The name of another dense layer to put it before.
+
+    Scheliga, Mäder and Seeland, "PRECODE - A Generic Model Extension to Prevent Deep Gradient
+    Leakage", 2022.
     """
 
     size: PositiveInt = 256

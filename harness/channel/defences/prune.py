@@ -17,7 +17,17 @@ Sparsity = Annotated[float, Field(gt=0, lt=1)]
 
 @DEFENCES.register("prune")
 class Prune(Defence):
-    """In each tensor of the update, set the fraction `sparsity` of smallest magnitude to zero."""
+    """In each tensor of the update, set the fraction `sparsity` of smallest magnitude to zero.
+
+    It guarantees nothing, though an epsilon from DP-SGD still holds. The message does not get
+    shorter; for that, use the compressor `topk`. The paper prunes a gradient, which is the same for
+    a client that takes one step of SGD.
+
+    Args:
+        sparsity: The fraction of each tensor's entries that becomes zero.
+
+    Zhu, Liu and Han, "Deep Leakage from Gradients", 2019.
+    """
 
     sparsity: Sparsity = 0.9
 

@@ -24,13 +24,24 @@ from .requirements import require_numbers
 class Soteria(Defence):
     """Prune the representation r that a dense layer takes, in the gradient of that layer's weight.
 
-    The entries of largest |r_i| / ||dr_i / dx|| go, since they stand for the largest change of x.
+    A dense layer's gradient shows its input almost plainly. So in every step, Soteria removes the
+    entries of r with the largest `|r_i| / ||dr_i / dx||`, which stand for the largest change of the
+    example x. The bias and all other layers keep their gradients. It works on images and tables,
+    and guarantees nothing. With it DP-SGD has no epsilon, since its mask comes from the batch.
+
+    It differs from the authors' code in two ways. That code takes a backward pass for each entry of
+    r, where this estimates all the norms from a few random directions. And for a batch, that code
+    sums the examples' ratios, where this takes each norm over the batch, which stays finite where a
+    ReLU is off.
 
     Args:
         sparsity: The fraction of the representation that is pruned.
-        layer: Its name. By default it is the first dense layer with a trained weight.
-        probes: How many random directions estimate the norms. None computes them exactly, with a
-            pass for each number of an example.
+        layer: The name of the `nn.Linear`. By default it is the first with a trained weight.
+        probes: How many random directions estimate the norms, at about one forward pass each. None
+            computes them exactly, with a pass for each number of an example.
+
+    Sun et al., "Soteria: Provable Defense against Privacy Leakage in Federated Learning from
+    Representation Perspective", 2021.
     """
 
     sparsity: Sparsity = 0.8
