@@ -25,16 +25,37 @@ class Workload:
         support, query = ((x[:count], y[:count]) for x, y in (self.support, self.query))
         return replace(self, support=support, query=query)
 
+    def to(self, device: torch.device) -> "Workload":
+        support, query = ((x.to(device), y.to(device)) for x, y in (self.support, self.query))
+        return replace(self, model=self.model.to(device), support=support, query=query)
+
     def maml(self, compile: bool = False) -> meta.MAML:
         return meta.MAML(self.model, self.loss_fn, lr=self.lr, steps=self.steps, compile=compile)
 
 
-def sinusoids(dtype: torch.dtype = torch.float32) -> Workload:
+class OwnMLP(nn.Module):
+    """The same network with a `forward` of its own, which `meta` must copy and guard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first, self.second, self.last = nn.Linear(1, 40), nn.Linear(40, 40), nn.Linear(40, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(torch.relu(self.second(torch.relu(self.first(x)))))
+
+
+def sequential_mlp() -> nn.Module:
+    return nn.Sequential(
+        nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 1)
+    )
+
+
+def sinusoids(
+    network: Callable[[], nn.Module] = sequential_mlp, dtype: torch.dtype = torch.float32
+) -> Workload:
     """25 tasks of 10 support and 10 query points, on a 1-40-40-1 MLP."""
     torch.manual_seed(0)
-    model = nn.Sequential(
-        nn.Linear(1, 40), nn.ReLU(), nn.Linear(40, 40), nn.ReLU(), nn.Linear(40, 1)
-    ).to(dtype)
+    model = network().to(dtype)
     amplitude, phase = 0.1 + 4.9 * torch.rand(25, 1, 1), torch.pi * torch.rand(25, 1, 1)
     points = 10 * torch.rand(2, 25, 10, 1, dtype=dtype) - 5
     support, query = ((x, amplitude * (x + phase).sin()) for x in points)
