@@ -165,7 +165,10 @@ def report_memory(device: torch.device) -> None:
 def synchronized_time(device: torch.device) -> float:
     """The time once the device has finished all that was asked of it."""
     if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+        try:
+            torch.accelerator.synchronize(device)
+        except RuntimeError:  # Not every back end can. A copy to the CPU waits its turn on all.
+            torch.ones(1, device=device).item()
     return time.perf_counter()
 
 

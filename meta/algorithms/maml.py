@@ -7,6 +7,7 @@ from torch import nn
 
 from ..params import LossFunction
 from .learner import MetaLearner, Options, Outcome
+from .low_rank import LowRankSGD
 from .task_loss import TaskLoss
 
 
@@ -47,6 +48,12 @@ class MAML(MetaLearner):
         return not self.first_order
 
     def _outcome(self, task: TaskLoss) -> Outcome:
+        # A compiled step is tuned for the general form.
+        if self._compiled is None and (
+            low_rank := LowRankSGD.of(task, self._start(), self._optimizer(), self.steps)
+        ):
+            loss = low_rank.query_loss(self.first_order)
+            return Outcome(loss, loss)
         with torch.set_grad_enabled(not self.first_order):
             adapted = self._adapted(task, self.steps)
         if self.first_order:

@@ -57,6 +57,9 @@ class TaskLoss:
     def loss(self, params: Params, batch: Batch) -> Tensor:
         return self._summed_loss(params, batch, None, {})[0]
 
+    def loss_of(self, outputs: Any, targets: Any) -> Tensor:
+        return self.total(self.each(self._scalar_loss, outputs, targets))
+
     def query_loss(self, params: Params) -> Tensor:
         return self.tracked_query_loss(params, {})[0]
 
@@ -91,13 +94,16 @@ class TaskLoss:
                     outputs = self._forward(params, batch[0], buffers=moved)
             else:
                 outputs = self._outputs(params, batch[0], reference)
-            loss = self.loss_fn(outputs, batch[1])
-            if loss.dim():
-                raise ValueError(f"loss_fn must return a scalar, not shape {tuple(loss.shape)}.")
-            return loss, {name: moved[name] for name in running}
+            return self._scalar_loss(outputs, batch[1]), {name: moved[name] for name in running}
 
         losses, moved = self.each(one_task, params, batch, reference, running)
         return self.total(losses), moved
+
+    def _scalar_loss(self, outputs: Any, targets: Any) -> Tensor:
+        loss = self.loss_fn(outputs, targets)
+        if loss.dim():
+            raise ValueError(f"loss_fn must return a scalar, not shape {tuple(loss.shape)}.")
+        return loss
 
     def _outputs(self, params: Params, inputs: Any, reference: Any) -> Any:
         if reference is None:
