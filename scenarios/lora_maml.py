@@ -30,7 +30,7 @@ class Classifier(nn.Module):
     def __init__(self, source: str) -> None:
         super().__init__()
         base = transformers.AutoModel.from_pretrained(
-            source, use_safetensors=True, trust_remote_code=False
+            source, use_safetensors=True, trust_remote_code=False, use_kernels=False
         )
         lora = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
         self.encoder = peft.get_peft_model(base, lora)

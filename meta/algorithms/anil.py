@@ -12,7 +12,9 @@ from .maml import MAML
 
 # The names in loralib, timm, torchtune and most hand-written layers, and peft's soft prompts.
 _ADAPTER_NAME = re.compile(
-    r"(?<![a-z])lora[._]?(embedding_)?(a|b|up|down)(?![a-z])|(^|\.)prompt_encoder\.", re.IGNORECASE
+    r"(?<![a-z])lora[._]?(embedding_)?(a|b|up|down|magnitude)(?![a-z])"
+    r"|(^|\.)prompt_encoder\.",
+    re.IGNORECASE,
 )
 
 
