@@ -37,7 +37,10 @@ def clipped_mean(model, examples, clip):
     for at in range(len(examples)):
         inputs, label = examples.batch(slice(at, at + 1))
         loss = cross_entropy(model(inputs), label)
-        grads = torch.autograd.grad(loss, weights, create_graph=True, materialize_grads=True)
+        found = torch.autograd.grad(
+            loss, list(weights.values()), create_graph=True, materialize_grads=True
+        )
+        grads = dict(zip(weights, found, strict=True))
         norm = torch.cat([g.flatten() for g in grads.values()]).double().norm()
         share = (clip / norm).clamp(max=1).float() / len(examples)
         mean = {name: mean[name] + share * grads[name] for name in weights}
