@@ -8,9 +8,10 @@ TESTS ?=
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 TESTED := ".[dev,lpips,optim,parquet,ray,tensorboard,text]"
 OLDEST ?= .venv/oldest
+DEVICE ?= cuda
 MODEL_FILES := config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors
 
-.PHONY: demo models test test-oldest lint
+.PHONY: demo models test test-oldest test-cuda bench-cuda lint
 
 demo: .venv/.installed
 	$(SANDBOX) $(BIN)/metamonkey demo
@@ -25,6 +26,14 @@ test: .venv/.installed-dev
 # The same tests, on the oldest version of each dependency that pyproject.toml admits.
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(SANDBOX) $(OLDEST)/bin/python $(PYTEST) $(TESTS)
+
+# The tests that compare a device with the CPU. This and the next stop if it cannot be used.
+test-cuda: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python -m pytest --device=$(DEVICE) -m device $(TESTS)
+
+bench-cuda: .venv/.installed-bench
+	$(BIN)/python benchmarks/device_speed.py --device $(DEVICE)
+	$(BIN)/python benchmarks/maml_speed.py --device $(DEVICE)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -42,6 +51,10 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) $(TESTED)
+	touch $@ .venv/.installed
+
+.venv/.installed-bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[bench]"
 	touch $@ .venv/.installed
 
 $(OLDEST)/bin/python:

@@ -11,7 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 _CPU = torch.device("cpu")
 # These ask about the very tensors that they are given, so a copy will not do.
-_BY_IDENTITY = frozenset({"grad", "backward", "__get__", "__set__", "__deepcopy__"})
+_BY_IDENTITY = frozenset(
+    {"grad", "backward", "__get__", "__set__", "__deepcopy__", "_has_compatible_shallow_copy_type"}
+)
 # These write to their first argument or give a view of it, so it stays where it is.
 _LED_BY_FIRST = frozenset(
     {"__getitem__", "__setitem__", "view_as", "expand_as"}
@@ -62,9 +64,11 @@ class _Float64OnCpu(TorchFunctionMode):
         given = list(_leaves([*args, *kwargs.values()]))
         tensors = [value for value in given if isinstance(value, Tensor)]
         is_wide = any(getattr(value, "dtype", value) is torch.float64 for value in given)
-        if not is_wide and len({tensor.device for tensor in tensors}) < 2:
+        # Solvers use float64 of their own, and MPS lacks most of them anyway.
+        needs_cpu = is_wide or (name.startswith("linalg_") and not name.endswith("norm"))
+        if not needs_cpu and len({tensor.device for tensor in tensors}) < 2:
             return func(*args, **kwargs)
-        place = _CPU if is_wide else self._device
+        place = _CPU if needs_cpu else self._device
         if isinstance(kwargs.get("out"), Tensor):
             place = kwargs["out"].device
         elif name in _LED_BY_FIRST or (name.endswith("_") and not name.endswith("__")):

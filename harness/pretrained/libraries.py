@@ -81,6 +81,7 @@ def _from_transformers(stored: dict[str, Any], weights: Params | None, wanted: W
             state_dict=weights or {},
             dtype=wanted.dtype,
             attn_implementation="eager",
+            use_kernels=False,  # Or on a GPU it fetches kernels from the hub, and runs them.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )

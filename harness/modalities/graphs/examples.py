@@ -88,6 +88,8 @@ class GraphExamples(Examples):
 
     def sample(self, size: int, rng: np.random.Generator) -> "GraphExamples":
         """`size` connected nodes, found breadth first around a labelled one, and their edges."""
+        if not self.features.is_cpu:
+            return self.to(torch.device("cpu")).sample(size, rng).to(self.features.device)
         adjacency, nodes = adjacency_of(self.edge_index, len(self.features)), self.nodes.numpy()
         centre = int(rng.choice(nodes[component_sizes(adjacency)[nodes] >= size]))
         rows = torch.from_numpy(around(centre, size, adjacency, rng))
