@@ -12,10 +12,12 @@ from torch.nn.utils import parametrizations
 ROOT = Path(__file__).parents[1]
 PACKAGES = "meta", "harness", "attacks", "scenarios"
 
-GUARDED = "meta/internals/", "harness/core/sharing.py"
+GUARDED = ("meta/internals/",)
 """Here each use has a fallback or a clear error. Elsewhere, give the name to `internals.find`."""
 
 EXCUSED = {
+    # Read inside a `try` that falls back to the function as it was.
+    ("attacks/images/matching/tracing.py", "_schema"),
     # Overrides. If torch stops calling them, `.to()` misses a table, and its next use raises.
     ("meta/monkey.py", "_apply"),
     ("meta/algorithms/maml_plus_plus.py", "_apply"),

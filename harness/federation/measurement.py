@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from meta.internals import BatchNorm
+
 from ..core.errors import RunError
 from ..core.randomness import borrowed_torch_generator, derive_seed, torch_stream
 from ..models.state import tracking_norms
@@ -70,7 +72,7 @@ def mean_metrics(scores: list[dict[str, float]]) -> dict[str, float | None]:
 @torch.no_grad()
 def _estimate_statistics(federation: Federation, model: nn.Module) -> None:
     for norm in tracking_norms(model).values():
-        if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+        if isinstance(norm, BatchNorm):
             norm.reset_running_stats()
             norm.momentum = None  # A plain mean over the batches.
     test = federation.data.test_examples()
