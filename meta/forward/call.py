@@ -64,11 +64,11 @@ def functional_forward(
     if is_simple_call and not inventory.buffer_slots and (steps := as_chain(module, given)):
         return run_chain(steps, args[0])
 
-    weights = {name: given.get(id(own), own) for name, own in inventory.parameters.items()}
-    held = {}
+    held, weights = {}, {}
     for own in inventory.buffers.values():
         held[id(own)] = given.get(id(own), own).clone()
-    held.update(zip(map(id, inventory.parameters.values()), weights.values(), strict=True))
+    for name, own in inventory.parameters.items():
+        held[id(own)] = weights[name] = given.get(id(own), own)
     if inventory.buffers and transforms_active():
         follow_vmap(
             inventory.modules.values(), held, [*given.values(), *tensors_in((args, kwargs))]

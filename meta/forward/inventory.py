@@ -21,6 +21,7 @@ class Inventory:
         self.parameters: dict[str, Tensor] = {}
         self.buffers: dict[str, Tensor] = {}
         self.buffer_slots: dict[str, tuple[nn.Module, str]] = {}
+        self._changes_dtype = False
         require_registries()
         self._visit(root, "", ())
         self.tensors = self.parameters | self.buffers
@@ -54,7 +55,8 @@ class Inventory:
         chosen = self._resolve(params, self.tensors, "params", "parameter or buffer")
         if buffers:
             chosen = self._resolve(buffers, self.buffer_slots, "buffers", "buffer") | chosen
-        self._require_one_precision(chosen)
+        if self._changes_dtype:
+            self._require_one_precision(chosen)
         return chosen
 
     def _resolve(
@@ -76,6 +78,8 @@ class Inventory:
                     f"{argument}[{name!r}] has shape {tuple(value.shape)}, but the module's has "
                     f"shape {tuple(own.shape)}. To run a stack of values, use torch.func.vmap."
                 )
+            if value.dtype is not own.dtype:
+                self._changes_dtype = True
             earlier = chosen.setdefault(id(own), value)
             if earlier is not value and not _interchangeable(earlier, value):
                 tied = [repr(other) for other in given if self.tensors.get(other) is own]

@@ -52,7 +52,7 @@ def require_supported(module: nn.Module, prefix: str) -> None:
             "Use its .module, and reduce the gradients yourself."
         )
     tensors = *parameters_of(module).values(), *buffers_of(module).values()
-    if any(is_lazy(tensor) for tensor in tensors):
+    if any(tensor is not None and is_lazy(tensor) for tensor in tensors):
         raise ValueError(
             f"{_describe(module, prefix)} is lazy and has no weights yet. "
             "Call the model once on an input first."

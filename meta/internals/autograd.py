@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -52,7 +53,8 @@ def function_of(node: Any) -> Any:
 def _foresees_nodes() -> bool:
     leaves = [torch.ones(1, requires_grad=True) for _ in range(2)]
     used, unused = (leaf * 2 for leaf in leaves)
-    total, seen = used + unused, []
+    total = used + unused
+    seen: list[bool] = []
     total.register_hook(lambda _: seen.extend(_will_execute(x.grad_fn) for x in (used, unused)))
     torch.autograd.grad(total, leaves[0], retain_graph=True)
     torch.autograd.grad(total, used, retain_graph=True)
@@ -111,11 +113,15 @@ def _shows_hooks() -> bool:
 def _exposes_records() -> bool:
     reruns = []
 
+    def counted(rerun: Callable[..., Any], *args: Any) -> Any:
+        reruns.append(1)
+        return rerun(*args)
+
     def region(x: Tensor) -> Tensor:
         record = _record_in(_top_hooks(True)[0])
         if record is not None:
             rerun = getattr(record, RERUN_IN_RECORD)
-            setattr(record, RERUN_IN_RECORD, lambda *args: (reruns.append(1), rerun(*args)))
+            setattr(record, RERUN_IN_RECORD, partial(counted, rerun))
         return x.sin()
 
     x = torch.ones(1, requires_grad=True)

@@ -37,7 +37,7 @@ def _agree(found: Any, expected: Any) -> bool:
 def has_convolution_backward(device: torch.device) -> bool:
     """Whether the kernel gives the gradients that autograd gives on the CPU."""
     tensors = [_wave(*shape).requires_grad_() for shape in ((2, 4, 7), (6, 2, 2), (6,))]
-    output = F.conv1d(*tensors, stride=2, padding=1, dilation=3, groups=2)
+    output = F.conv1d(tensors[0], tensors[1], tensors[2], stride=2, padding=1, dilation=3, groups=2)
     grad = _wave(*output.shape)
     moved = (x.detach().to(device) for x in (grad, *tensors[:2]))
     found = convolution_backward(*moved, [6], [2], [1], [3], False, [0], 2, [True] * 3)
@@ -48,7 +48,8 @@ def has_convolution_backward(device: torch.device) -> bool:
 def has_batch_norm_kernels(device: torch.device) -> bool:
     """Whether they speak of the inverse deviation. A back end is free to save the variance."""
     tensors = [_wave(*shape).add(1).mul(3).requires_grad_() for shape in ((4, 3), (3,), (3,))]
-    output, grad = F.batch_norm(tensors[0], None, None, *tensors[1:], True), _wave(3, 4).t()
+    output = F.batch_norm(tensors[0], None, None, tensors[1], tensors[2], training=True)
+    grad = _wave(3, 4).t()
     var, mean = torch.var_mean(tensors[0].detach(), 0, correction=0)
     expected = [output, mean, var.rsqrt(), *torch.autograd.grad(output, tensors, grad), output]
 

@@ -9,7 +9,7 @@ from .lookup import find, trial
 
 @dataclass(frozen=True)
 class _Structure:
-    kind: type
+    kind: Any
     keys: tuple[Any, ...]
     children: tuple["_Structure | None", ...]
 

@@ -48,7 +48,7 @@ def is_plain(first: Tensor, *others: Tensor | None) -> bool:
         transforms_active()
         or torch.compiler.is_compiling()
         or first.is_meta
-        or _is_autocast_on(first.device.type)
+        or _is_autocast_on("cpu" if first.is_cpu else first.device.type)
         or first.dtype not in (torch.float32, torch.float64)
         or first.layout != torch.strided
         or first.is_nested
