@@ -60,7 +60,8 @@ draw afresh at each iteration, which weakens the attack.
   a few seconds, preparation takes much of it, and a short search can end on a noisy image.
 - Under coarse quantisation, the naive attack that ignores the channel can do better. Run both.
 - The prior's weight was derived on small photographs through one CNN. Images of text or of noise
-  may need a lower `balance`.
+  may need a lower `balance`. On tiny images of handwriting, a short run of `inverting-gradients`
+  can do much better.
 - A loss on an output for the whole batch, such as an auxiliary loss, is left out while the search
   optimises errors in place of labels.
 - The model must run on substituted weights. TorchScript, and a stored view of a weight such as
