@@ -43,6 +43,8 @@ class Defence(Stage):
     as annotated fields, and register it with `@harness.DEFENCES.register("name")`. A client's
     defences run in their order at each stage, and must draw randomness from the generator that they
     are given.
+    `apply` and `decode_update` always get CPU tensors. Batches and gradients are on the run's
+    device.
 
     An attacker knows the code, though not the draws. It runs the code to undo what is public in it
     and to imitate the rest, so nothing more need be written. You may add `stand_in`, and declare
