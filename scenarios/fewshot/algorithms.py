@@ -71,7 +71,9 @@ class ProtoMAML(Algorithm):
         "gat": {
             "model": {"head": "linear"},
             "algorithm": {"temperature": 0.1},
-            "inner_lr": 0.3,
+            "steps": 5,
+            "inner_lr": 0.1,
+            "iterations": 50,
             "outer_lr": 0.001,
         },
         # Squared distances between features of length 24 run to a thousand.
