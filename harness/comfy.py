@@ -1,4 +1,9 @@
-"""`SimpleOptimizer` as a ComfyUI node. ComfyUI finds it by `NODE_CLASS_MAPPINGS`."""
+"""`SimpleOptimizer` as a ComfyUI node.
+
+To add the node, install MetaMonkey in ComfyUI's environment, and put the line
+`from harness.comfy import NODE_CLASS_MAPPINGS` in `custom_nodes/metamonkey_nodes.py`. The tests
+call the node as ComfyUI does, but without ComfyUI.
+"""
 
 from typing import Any
 
@@ -15,7 +20,15 @@ _LEAST_RATE, _GREATEST_RATE = 1e-10, 1.0
 
 
 class PtoSimple:
-    """Makes the optimizer `W -= learning_rate * G` for a model's unfrozen parameters."""
+    """Makes the optimizer `W -= learning_rate * G` for a model's unfrozen parameters.
+
+    The node is in the category Training. It takes a `model` (`PTMODEL`) and a `learning_rate` (from
+    1e-10 to 1, by default 0.001), and returns a `PTOPTIMIZER`.
+
+    ComfyUI runs nodes in inference mode, and a tensor that was made there can never train. So this
+    node replaces any such tensor of the model with an ordinary copy, and tied weights stay tied.
+    The node that trains must itself leave inference mode.
+    """
 
     RETURN_TYPES = ("PTOPTIMIZER",)
     FUNCTION = "f"
@@ -23,10 +36,12 @@ class PtoSimple:
 
     @classmethod
     def INPUT_TYPES(cls) -> dict[str, Any]:
+        """The node's inputs, as ComfyUI asks for them."""
         rate = {"default": 0.001, "min": _LEAST_RATE, "max": _GREATEST_RATE, "step": _LEAST_RATE}
         return {"required": {"model": ("PTMODEL", {}), "learning_rate": ("FLOAT", rate)}}
 
     def f(self, model: nn.Module, learning_rate: float) -> tuple[torch.optim.Optimizer]:
+        """Run the node. ComfyUI expects its one output in a tuple."""
         if not _LEAST_RATE <= learning_rate <= _GREATEST_RATE:
             raise InputError(
                 f"learning_rate must be from {_LEAST_RATE:g} to {_GREATEST_RATE:g}, "

@@ -52,9 +52,17 @@ class Reply:
 
 
 class Aggregator(Component):
-    """Folds a round's replies into a total, one at a time and in the order of their clients.
+    """The base class for how the server combines a round's replies into new weights.
 
-    Only the total is held, so an aggregator that needs every reply keeps a list of them in it.
+    A subclass writes `start`, `add` and `finish`, and is registered in `AGGREGATORS`. Replies
+    arrive one at a time, in the order of their clients, and each has an `update`, its `examples`
+    and any `extras`. Only the running total is held, so an aggregator that needs every reply keeps
+    a list of them in that total. What must last between rounds goes in `server.memory`, which is
+    stored for a resume.
+
+    The built-in `mean` holds one running sum. The other built-in aggregators are Flower's classes,
+    which hold every reply of a round as float64 weights. A run whose replies would pass the memory
+    limit is refused before it starts.
     """
 
     takes_only_the_mean: ClassVar[bool] = False
@@ -103,6 +111,7 @@ class Aggregator(Component):
             return {}, ["memory"]
 
     def load_memory(self, initial: Any, tensors: Params) -> Any:
+        """The memory that `save_memory` stored as `tensors`. `initial` is that before round 1."""
         return unpack(tensors)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -115,3 +124,4 @@ class Aggregator(Component):
 AGGREGATORS: Registry[Aggregator] = Registry(
     "aggregator", Aggregator, built_in="harness.flower.strategies"
 )
+"""The aggregators, by the names that the settings `aggregator` and `strategy` take."""

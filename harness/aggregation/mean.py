@@ -33,11 +33,14 @@ class WeightedSum:
 
 @AGGREGATORS.register("mean")
 class Mean(Aggregator):
-    """Step along the mean update. The extras become the mean of the clients' extras.
+    """Subtract the mean update from the weights, as FedAvg does.
+
+    Any extras that the server broadcasts become the mean of the clients' extras.
 
     Args:
-        weighted_by: Whether a client counts by its "examples", or all "clients" count alike.
-        rate: The share of the mean update that is taken.
+        weighted_by: Whether a client counts by its number of "examples", or all "clients" count
+            alike.
+        rate: The server's learning rate, which multiplies the mean update.
     """
 
     takes_only_the_mean = True

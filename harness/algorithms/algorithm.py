@@ -72,10 +72,21 @@ class ClientResult:
 
 
 class ClientAlgorithm(Stage):
-    """A client's round as a pure function, with the aggregator that goes with it.
+    """The base class for what a client does in a round.
 
-    As it stands this is FedAvg. A subclass overrides what its paper changes. One that leaves
-    `client_update` alone is declared exact, and to be `PostProcessing`.
+    As it stands this is FedAvg. A subclass overrides what its paper changes, and is registered in
+    `ALGORITHMS`. Most override `client_update`, a pure function of the server's broadcast, the
+    client's own state, its examples and a context. A client runs it with its real optimizer and an
+    attacker with a differentiable one, so the algorithm is written once.
+
+    An algorithm may send *extras* beside the update. They go through the defences and the
+    compressor with it, count in `bytes_up`, and are part of an Observation. Its *state* is stored
+    for a resume and never sent. `local_weights` names weights that stay with each client, and
+    `aggregator` brings the server's side.
+
+    DP-SGD gives an epsilon under your own `client_update` only if `privacy_event` returns
+    `PostProcessing()`. An algorithm that leaves `client_update` alone declares that by itself, and
+    declares its message exact.
     """
 
     personalises: ClassVar[bool] = False
@@ -121,6 +132,7 @@ class ClientAlgorithm(Stage):
         return training
 
     def aggregator(self) -> Aggregator:
+        """The server's side of this algorithm. By default it is the mean, weighted by examples."""
         return Mean()
 
     def refused_settings(self) -> dict[str, str]:
@@ -137,9 +149,11 @@ class ClientAlgorithm(Stage):
         return type(self).train_personal is not ClientAlgorithm.train_personal
 
     def distortion(self) -> Distortion:
+        """How the message differs from that of plain training. Attacks choose a method by it."""
         return Distortion(unknown=not self.only_trains)
 
     def privacy_event(self) -> PrivacyEvent | None:
+        """`PostProcessing()` if the examples are used only in one call of `context.train`."""
         return PostProcessing() if self.only_trains else None
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -149,6 +163,7 @@ class ClientAlgorithm(Stage):
 
 
 ALGORITHMS: Registry[ClientAlgorithm] = Registry("client algorithm", ClientAlgorithm)
+"""The client algorithms, by the names that the setting `strategy` takes."""
 
 
 def check_sgd(training: LocalTraining, why: str) -> None:

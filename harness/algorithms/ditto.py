@@ -16,9 +16,14 @@ from .algorithm import ALGORITHMS, ClientAlgorithm
 class Ditto(ClientAlgorithm):
     """FedAvg, while each client also trains a personal model that is pulled towards the global one.
 
+    The personal model is never sent, and `personal_accuracy` is its score. Only a client that has
+    never trained adapts by `personalisation.steps` instead.
+
+    Li et al., "Ditto: Fair and Robust Federated Learning Through Personalization", 2021.
+
     Args:
         personal_lambda: The strength of that pull. At 0, each client learns alone.
-        personal_epochs: By default, as many as for the global model.
+        personal_epochs: The personal model's epochs in a round. By default, the global model's.
     """
 
     personalises = True

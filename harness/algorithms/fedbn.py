@@ -13,7 +13,13 @@ from .algorithm import ALGORITHMS, ClientAlgorithm
 
 @ALGORITHMS.register("fedbn")
 class FedBN(ClientAlgorithm):
-    """Each client keeps its BatchNorm layers, weights and statistics, and counts once."""
+    """Each client keeps its BatchNorm layers, weights and statistics, and counts once.
+
+    This suits clients whose inputs differ, such as scans from different devices. Judge it by
+    `personal_accuracy`, since the global model's BatchNorm layers are never trained.
+
+    Li et al., "FedBN: Federated Learning on Non-IID Features via Local Batch Normalization", 2021.
+    """
 
     personalises = True
 

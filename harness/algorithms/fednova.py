@@ -16,6 +16,12 @@ class FedNova(ClientAlgorithm):
 
     Clients send FedAvg's message. The server knows their steps from their numbers of examples, so
     it normalises, and no defence or compressor can distort the factor.
+
+    It needs SGD, with or without momentum or `training.proximal_mu`. Another `aggregator` and
+    `keep_optimizer_state` are refused.
+
+    Wang et al., "Tackling the Objective Inconsistency Problem in Heterogeneous Federated
+    Optimization", 2020.
     """
 
     def client_training(self, training: LocalTraining) -> LocalTraining:

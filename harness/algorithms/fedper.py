@@ -15,9 +15,13 @@ from .algorithm import ALGORITHMS, ClientAlgorithm
 class FedPer(ClientAlgorithm):
     """Clients share the base layers, and each keeps its own personalization layers.
 
+    Judge it by `personal_accuracy`, since those layers are never trained in the global model.
+
+    Arivazhagan et al., "Federated Learning with Personalization Layers", 2019.
+
     Args:
-        personal_layers: How many of the last layers with trained weights, in the order in which
-            the model defines them. Or the names of modules.
+        personal_layers: How many of the last layers with trained weights stay with each client, in
+            the order in which the model defines them. It may also be a list of module names.
     """
 
     personalises = True

@@ -8,7 +8,14 @@ from .algorithm import ALGORITHMS, ClientAlgorithm, imposed
 
 @ALGORITHMS.register("fedprox")
 class FedProx(ClientAlgorithm):
-    """FedAvg whose clients are pulled back towards the global weights."""
+    """FedAvg whose clients are pulled back towards the global weights.
+
+    Li et al., "Federated Optimization in Heterogeneous Networks", 2020.
+
+    Args:
+        proximal_mu: The strength of the pull. Each step adds `mu * (weights - global weights)` to
+            the gradient.
+    """
 
     proximal_mu: PositiveFloat = 0.01
 

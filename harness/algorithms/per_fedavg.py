@@ -13,7 +13,20 @@ from .algorithm import ALGORITHMS, ClientAlgorithm, imposed
 class PerFedAvg(ClientAlgorithm):
     """Clients follow MAML's gradient, and each counts once in the mean.
 
-    Under the rule `dp-sgd`, each use of the examples within that gradient is a private step.
+    The federation thus learns weights that a client can adapt in a few steps, which
+    `personal_accuracy` measures. Each training step adapts on half of its batch and takes the loss
+    on the other half. The paper's Hessian term has a third batch, and here it shares the first.
+
+    Under the rule `dp-sgd`, no batch is split. Each gradient and each product with the Hessian
+    takes its own Poisson sample, clip and noise. One step then spends as much privacy as
+    `2 * inner_steps + 1` steps of DP-SGD, or `inner_steps + 1` at first order.
+
+    Fallah, Mokhtari and Ozdaglar, "Personalized Federated Learning", 2020.
+
+    Args:
+        inner_lr: The learning rate of the adaptation.
+        inner_steps: How many steps the adaptation takes.
+        first_order: Leave out the second derivatives, which is cheaper and approximate.
     """
 
     personalises = True

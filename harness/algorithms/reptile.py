@@ -8,7 +8,13 @@ from .algorithm import ALGORITHMS, ClientAlgorithm
 
 @ALGORITHMS.register("reptile")
 class Reptile(ClientAlgorithm):
-    """Move `step_size` of the way to the clients' mean weights, each client counting once."""
+    """Move `step_size` of the way to the clients' mean weights, each client counting once.
+
+    This is meta-learning with each client as a task, so judge it by `personal_accuracy`. Another
+    `aggregator` is refused.
+
+    Nichol, Achiam and Schulman, "On First-Order Meta-Learning Algorithms", 2018.
+    """
 
     personalises = True
     step_size: PositiveFloat = 0.5

@@ -22,13 +22,21 @@ from .algorithm import ALGORITHMS, ClientAlgorithm, ClientContext, ClientResult,
 class Scaffold(ClientAlgorithm):
     """Control variates, the server's `c` and each client's `c_i`, correct the clients' drift.
 
-    A client steps along `gradient - c_i + c`, and sends the change in `c_i` beside its update.
-    That change is the paper's option II, which takes no further gradient. It travels times the
-    client's steps and rate, in the update's units: otherwise top-k or a clip, which see the two
-    together, would keep only the larger.
+    A control variate is an estimate of a mean gradient: `c_i` of one client's, and `c` of the
+    federation's. A client steps along `gradient - c_i + c`, and sends the change in `c_i` beside
+    its update, so a message is twice the size. That change is the paper's option II, which takes no
+    further gradient. It is sent multiplied by the client's steps and rate, which puts it in the
+    update's units. Otherwise top-k or a clip, which see the two together, would keep only the
+    larger.
+
+    It needs plain SGD, each client counts once, and another `aggregator` is refused. Behind a
+    channel that loses nothing, the server can add up a client's `c_i` from its earlier messages, so
+    an Observation has it.
+
+    Karimireddy et al., "SCAFFOLD: Stochastic Controlled Averaging for Federated Learning", 2020.
 
     Args:
-        server_learning_rate: The global step size.
+        server_learning_rate: Multiplies the mean update on the server.
     """
 
     sends_its_state = True

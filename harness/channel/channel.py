@@ -24,9 +24,15 @@ from .payload import PayloadError, from_bytes, to_bytes
 class Channel(Component):
     """The way from a client's update to the server.
 
+    The update passes through the defences, gains any residual, and is compressed into bytes. The
+    server checks and decompresses those bytes, and undoes what is public in the defences. An empty
+    `Channel()` sends updates as they are.
+
     Args:
         compressor: A compressor, its name, or a table with its name and settings.
-        error_feedback: The client keeps what compression lost and adds it to its next update.
+        error_feedback: The client keeps what compression lost, the *residual*, and adds it to its
+            next update. It is refused where the residual would diverge: for `quantize` with one
+            bit, and for an unbiased `randk` with a ratio of 0.5 or less.
         defences: Applied in order, before compression.
     """
 

@@ -29,7 +29,20 @@ MAX_HEADER_BYTES = 2**24
 
 
 class PayloadError(InputError):
-    """A payload is damaged, is not for this model, or cannot be made from an update."""
+    """A payload is damaged, is not for this model, or cannot be made from an update.
+
+    A payload is refused for any of these, before any tensor is rebuilt:
+
+    - Its bytes are truncated or corrupt, it has a name twice, or its format is newer.
+    - It was made by another compressor, or by the same one with other settings.
+    - A part is missing, extra, or of the wrong dtype or length, or a position is out of range.
+    - With `like`, a name, shape or dtype is not the model's.
+    - It holds NaN or infinity. Only `dense` without `like` lets those through.
+    - It has over 2 GiB, or its header over 16 MiB, or without `like` its compressed tensors would
+      expand to over 1 GiB.
+
+    A lossy compressor also refuses to compress NaN or infinity, which a sign or a mask would hide.
+    """
 
 
 def to_bytes(tensors: Mapping[str, Tensor], **header: Any) -> bytes:
@@ -71,7 +84,19 @@ def from_bytes(data: bytes) -> tuple[Params, dict[str, Any]]:
 
 
 def save_payload(payload: Mapping[str, Tensor], path: str | PathLike[str]) -> None:
-    """Write what `compress` returned to a safetensors file that `decompress` reads."""
+    """Write what `compress` returned to a safetensors file that `decompress` reads.
+
+    The file's metadata key `metamonkey` holds JSON with `format_version` (1), `kind` ("payload")
+    and `crc32`. A payload from a `Channel` also has `origin`, a hash of the starting weights. The
+    CRC-32 covers every byte, with its own eight hex digits taken as zeros. It detects damage, and
+    not forgery. Plain safetensors bytes of the same tensors are read too, with every check but the
+    checksum. No seed travels. The tensors have these keys:
+
+    - `:compressor` holds the compressor's name and settings, as uint8 JSON. `dense` has none.
+    - `NAME` is a tensor that travels as it is. A name cannot hold a colon.
+    - `NAME:like` is an empty tensor of the shape `(0, *shape)`, which declares a shape and dtype.
+    - `NAME:PART` is each part in the compressor's `compression_param_names`.
+    """
     write_atomically(Path(path), to_bytes(payload))
 
 

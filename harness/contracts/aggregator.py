@@ -17,7 +17,7 @@ _CLIENTS = 12
 def check_aggregator(
     aggregator: Aggregator, *, weights: Params | None = None, extras: Params | None = None
 ) -> None:
-    """It changes nothing that it is given, follows the replies, and resumes from its memory.
+    """Check that an aggregator changes no argument, follows the replies, and can be resumed.
 
     Args:
         aggregator: It is shown rounds of twelve clients.

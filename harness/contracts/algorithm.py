@@ -21,7 +21,7 @@ from .promises import (
 
 
 def check_algorithm(algorithm: ClientAlgorithm, **settings: Any) -> None:
-    """A client's round follows from its arguments alone, and an attacker can replay its first.
+    """Check that a client's round depends only on its arguments, and that an attack can replay it.
 
     `settings` change the small federation of digits that it is tried in, such as its `model`.
     """

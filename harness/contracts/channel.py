@@ -27,7 +27,7 @@ from .promises import (
 
 
 def check_defence(defence: Defence) -> None:
-    """Each stage is pure, an attacker can differentiate it, and what it declares is so."""
+    """Check that a defence changes no argument, can be differentiated, and is as it declares."""
     check_settings(DEFENCES, defence)
     if defence.overrides("defend_model"):
         _check_model_stage(defence)
@@ -38,7 +38,7 @@ def check_defence(defence: Defence) -> None:
 
 
 def check_compressor(compressor: Compressor) -> None:
-    """It is pure, its stand-in fits what it did, and what it declares is so."""
+    """Check that a compressor changes no argument, has a true stand-in, and is as it declares."""
     check_settings(COMPRESSORS, compressor)
 
     def stand_in(update: Params) -> Callable[[Params], Params]:

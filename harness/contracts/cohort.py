@@ -9,7 +9,7 @@ from .promises import alike, promise, small_federation
 
 
 def check_cohort(cohort: Cohort) -> None:
-    """It gives the answers that clients give one by one, to rounding, in the order of the calls."""
+    """Check that an engine gives the answers of clients that run one by one, in the same order."""
     federation = small_federation(compressor="cast", error_feedback=True)
     client, broadcast = Client(federation), Broadcast(federation.initial_server_state().weights)
     state = client(Call("train", 3, 1, broadcast)).state

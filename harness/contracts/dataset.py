@@ -19,7 +19,10 @@ _ROWS = 64
 
 
 def check_dataset(dataset: Dataset, task: Any = "classification") -> None:
-    """`task` is as in a `FederationConfig`. The data is read twice, from the data folder."""
+    """Check that a dataset loads the same each time, and gives what a federation needs.
+
+    `task` is as in a `FederationConfig`. The data is read twice, from the data folder.
+    """
     task = TASKS.resolve(task)
 
     def load(global_seed: int) -> LoadedData:

@@ -20,7 +20,11 @@ def check_partition(
     task: Any = "classification",
     may_overlap: bool = False,
 ) -> None:
-    """`dataset` and `task` are as in a config. With `may_overlap`, clients may share rows."""
+    """Check that a partition gives valid rows, and depends only on the generator that it is given.
+
+    `dataset`, `clients` and `task` are as in a `FederationConfig`. With `may_overlap`, clients may
+    share rows.
+    """
     check_settings(PARTITIONS, partition)
     prepared = partition.prepared(DATASETS.resolve(dataset))
     promise(

@@ -12,7 +12,10 @@ from .promises import check_settings, promise
 
 
 def check_task(task: Task, outputs: Any, targets: Tensor) -> None:
-    """`outputs` are a model's for a batch of several examples, and `targets` are that batch's."""
+    """Check that a task's loss is one finite, differentiable number, and that its metrics work.
+
+    `outputs` are a model's for a batch of several examples, and `targets` are that batch's.
+    """
     check_settings(TASKS, task)
     leaves: list[Tensor] = []
 

@@ -15,7 +15,7 @@ class MissingExtraError(ImportError):
 
 
 class RunError(RuntimeError):
-    """A run cannot go on. What it has stored is intact."""
+    """A run cannot go on, as when a worker dies. What it has stored is intact."""
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -133,6 +133,12 @@ def _gives_way(name: str, cls: type) -> bool:
 class Registry(Generic[C]):
     """The components of one kind, by names in any letter case, with or without - and _.
 
+    `registry[name]` is a class, `registry.build(name, **settings)` is an instance, and iterating
+    gives the names. Add your own class with the decorator `@registry.register(name)`. A name that
+    is taken is refused, except that your class replaces, with a warning, a built-in one that the
+    first release did not have. Register a class even if you only pass instances of it, or the
+    Observations that mention it cannot be read back.
+
     Args:
         kind: What messages call a member, such as "compressor".
         base: The class that members extend.

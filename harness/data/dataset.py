@@ -30,7 +30,11 @@ SPLIT_NAMES = {
 
 
 class LoadedData(ABC):
-    """A dataset in memory: rows to share out among clients, and a test set that is public."""
+    """A dataset in memory: rows to share out among clients, and a test set that is public.
+
+    `Dataset.load` returns one. For images, use `ImageData`. Subclass this only for a new kind of
+    data. A partition reads `row_labels`, and for a table also `column`.
+    """
 
     class_names: Sequence[str]
     credit: str
@@ -43,7 +47,8 @@ class LoadedData(ABC):
 
     @property
     @abstractmethod
-    def inputs(self) -> Inputs: ...
+    def inputs(self) -> Inputs:
+        """What the model takes, such as an `ImageInput`."""
 
     @property
     @abstractmethod
@@ -63,7 +68,8 @@ class LoadedData(ABC):
         return self.shard(torch.from_numpy(rows)).subset(positions)
 
     @abstractmethod
-    def test_examples(self) -> Examples: ...
+    def test_examples(self) -> Examples:
+        """The examples that the server scores the global model on."""
 
     @abstractmethod
     def public_knowledge(self) -> Params:
@@ -120,7 +126,15 @@ def digest_of(*tensors: Tensor) -> str:
 
 
 class Dataset(Component):
-    """Says where data is and how to read it."""
+    """The base class of datasets. It says where the data is and how to read it.
+
+    A subclass writes `load`, which returns a `LoadedData` such as
+    `ImageData.split(images, labels, names)`, and is registered in `DATASETS`. To have it claim a
+    file suffix or a type of object, override the class method `recognise`.
+
+    Data is held in memory. Images of your own may take up to 8 GiB as read. A run stores only the
+    name of the type of a dataset that was passed as an object, so pass it again to resume.
+    """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Settings of a federation that suit this data. The user's own are laid over them."""
@@ -155,7 +169,7 @@ class Dataset(Component):
 
     @classmethod
     def recognise(cls, value: Any) -> "Dataset | None":
-        """This dataset, if `value` is a path or an object that it reads."""
+        """This dataset, if `value` is a path or an object that it reads. Otherwise None."""
         return None
 
     @classmethod
@@ -178,3 +192,4 @@ def _recognise(value: Any) -> Dataset | None:
 DATASETS: Registry[Dataset] = Registry(
     "dataset", Dataset, _recognise, built_in="harness.modalities.built_in_datasets"
 )
+"""The datasets, by the names that the setting `dataset` takes."""

@@ -20,9 +20,12 @@ def _by_value(values: np.ndarray) -> list[np.ndarray]:
 class ByColumn(Partition):
     """A client for each value of a table's column, in sorted order.
 
+    Leave `clients` out, since a number that differs is refused. The run's `config.json` has the
+    real one.
+
     Args:
-        column: Its name.
-        as_feature: The model gets that column too.
+        column: The name of the column, such as "hospital".
+        as_feature: Whether the model gets that column too.
     """
 
     decides_clients = True
@@ -41,8 +44,12 @@ class ByColumn(Partition):
 class ByFolder(Partition):
     """A client for each sub-folder's name, in sorted order.
 
+    Leave `clients` out. If the dataset has `train/` and `test/`, the clients' folders lie under
+    `train/`, and `test/` may do without them.
+
     Args:
-        layout: Whether clients' folders hold the class folders, or lie in them.
+        layout: "client/class" reads `DIR/CLIENT/CLASS/*.png`, and "class/client" reads
+            `DIR/CLASS/CLIENT/*.png`.
     """
 
     decides_clients = True
@@ -61,7 +68,9 @@ class ListedRows(Partition):
     """A client for each list of row numbers. A bare list of lists stands for this.
 
     Args:
-        rows: Counted from 0 in the data as you gave it. Those that became test rows are left out.
+        rows: They are counted from 0 in your table, arrays or torch dataset as you gave it. If it
+            has no test part, a fifth of the rows become the test set, and no client gets those. For
+            a built-in dataset or an image folder, they are counted among the training examples.
     """
 
     decides_clients = True

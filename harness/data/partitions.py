@@ -15,7 +15,13 @@ from .targets import strata
 
 
 class Partition(Component):
-    """Gives each client some rows."""
+    """The base class for how a dataset's training rows are shared among clients.
+
+    A subclass writes `split`, and is registered in `PARTITIONS`. It can read each row's label from
+    `data.row_labels` and, for a table, any column from `data.column(name)`. The rows that it
+    returns are checked: they must be whole numbers in range, and none may be twice in one client.
+    If several clients share a row, the run warns that an epsilon covers only one copy of it.
+    """
 
     decides_clients: ClassVar[bool] = False
     """If so, there are as many clients as `split` returns lists, whatever `clients` it is told."""
@@ -41,6 +47,7 @@ def _recognise(value: Any) -> Partition | None:
 PARTITIONS: Registry[Partition] = Registry(
     "partition", Partition, _recognise, built_in="harness.modalities.built_in_datasets"
 )
+"""The ways to share data among clients, by the names that the setting `partition` takes."""
 
 
 def share_out(
@@ -149,6 +156,10 @@ class _ByLabel(Partition):
 class Dirichlet(_ByLabel):
     """Each class is shared out in proportions drawn from a symmetric Dirichlet distribution.
 
+    A real-valued target's class is its decile, and in a multilabel task each set of labels is a
+    class. Rows of several real targets are refused. A graph's unlabelled nodes are dealt out
+    evenly, and every client gets a labelled one.
+
     Args:
         alpha: The smaller, the more clients differ in their labels and sizes.
         min_examples: A client that draws fewer is topped up, at random, from what others can spare.
@@ -177,6 +188,9 @@ class Dirichlet(_ByLabel):
 @PARTITIONS.register("shards")
 class LabelShards(_ByLabel):
     """Rows are sorted by label and cut into equal shards, which are dealt at random.
+
+    A shard may straddle classes. Targets that are no classes, and a graph's unlabelled nodes, are
+    treated as in `dirichlet`.
 
     Args:
         per_client: The shards that each client gets. Most shards hold a single class.

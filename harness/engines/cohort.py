@@ -12,7 +12,12 @@ from ..federation.federation import Federation
 
 
 class Cohort(Component):
-    """Answers the server's calls. It decides where and when clients run, and never the result."""
+    """The base class of engines, which decide where and when clients run, and never the result.
+
+    The server makes a call for each sampled client, and the cohort returns the answers in the same
+    order. Override `run` to schedule them in this process, or `serve` where clients live elsewhere.
+    Register the class in `COHORTS`, and name it in the setting `engine`.
+    """
 
     default_threads: ClassVar[int | None] = None
     """For each client, where the settings name none. None leaves it to torch."""
@@ -30,6 +35,7 @@ class Cohort(Component):
 
 
 COHORTS: Registry[Cohort] = Registry("engine", Cohort, built_in="harness.engines.built_in")
+"""The ways to execute clients, by the names that the setting `engine` takes."""
 
 
 @COHORTS.register("sequential")

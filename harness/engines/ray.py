@@ -30,7 +30,25 @@ _HOME_VARIABLES = ("HOME", "USERPROFILE")  # Windows reads the second.
 
 @COHORTS.register("ray")
 class OnRay(Cohort):
-    """As Flower nodes on its simulation engine, side by side."""
+    """As Flower nodes on its simulation engine, side by side.
+
+    It needs the extra `ray`. Each client takes `threads` CPUs and, on the device "cuda", the GPU
+    that Ray gives it. With equal `threads`, the weights equal those of `sequential`, bit for bit.
+
+    With `ray_address` it joins that cluster and leaves it running. Each node then needs MetaMonkey,
+    and the data and any model file at the same paths.
+
+    Flower's telemetry and update check and Ray's usage statistics are switched off. A Ray that is
+    started here stays on loopback, and gets a scratch `HOME` so that it does not probe cloud
+    metadata addresses.
+
+    It calls Flower's deprecated `run_simulation`, since Flower 1.42 has no other way to start a
+    simulation from Python. The supported way is `flwr run .` in a checkout, with as many supernodes
+    as the config has clients. Its run config takes the absolute paths `config` and `out`, and
+    `resume=true` to continue a run. That command starts before MetaMonkey does, so you must set the
+    switches yourself. It leaves Flower's SuperLink running, and exits with 0 even when the run
+    failed. A finished run has a `model.safetensors`, and `metamonkey report` writes its page.
+    """
 
     default_threads = 1
 

@@ -34,7 +34,21 @@ _NUMBERS_IN_A_STACK = 2**21
 
 @COHORTS.register("vectorised")
 class Vectorised(Cohort):
-    """In this process, many clients at once. It warns where they must run one by one instead."""
+    """In this process, many clients at once. It warns where they must run one by one instead.
+
+    The clients' steps become one batched computation, in which unequal batches are padded and
+    masked. The weights agree with those of `sequential` up to rounding. Clients run one by one in
+    any of these cases:
+
+    - The model has dropout, PRECODE's bottleneck, running statistics or half-precision weights,
+      adds a penalty to the loss, mixes the examples of a batch, or cannot run under `vmap`. A trial
+      of both ways on test examples shows that.
+    - The data is a graph.
+    - The optimizer is 8-bit or Adafactor, or keeps its state between rounds.
+    - The task has a loss of your own, and does not set `separable = True`.
+    - The rule is not `plain`, or a defence acts on batches or gradients.
+    - The algorithm has its own `client_update`, a personal model or local weights.
+    """
 
     def serve(self, federation: Federation, server: Callable[[Exchange], None]) -> None:
         client = Client(federation)
@@ -57,7 +71,12 @@ class Vectorised(Cohort):
 
 @COHORTS.register("embedded")
 class Embedded(Vectorised):
-    """In this process: vectorised for many clients with a small model, else one by one."""
+    """In this process: vectorised for many clients with a small model, else one by one.
+
+    It vectorises from 8 clients a round, for up to 65,536 trained weights and 262,144 activations
+    in a step, where the engine `vectorised` can. The choice never depends on a timing. `--verbose`,
+    or the logger `metamonkey` at the level INFO, says what it chose and why.
+    """
 
     def reason_against(self, federation: Federation) -> str:
         if federation.participation.per_round < _FEWEST_CLIENTS:

@@ -39,7 +39,11 @@ BYZANTINE: Registry[Byzantine] = Registry("Byzantine behaviour", Byzantine)
 
 @BYZANTINE.register("label-flip")
 class LabelFlip(Byzantine):
-    """Train with class `c` relabelled as `classes - 1 - c`."""
+    """Train with class `c` relabelled as `classes - 1 - c`.
+
+    Args:
+        fraction: The share of the clients that do so, in every round that they take part in.
+    """
 
     def choose(self, clients: np.ndarray, task: Task, rng: np.random.Generator) -> frozenset[int]:
         if not task.has_classes:
@@ -52,7 +56,12 @@ class LabelFlip(Byzantine):
 
 @BYZANTINE.register("sign-flip")
 class SignFlip(Byzantine):
-    """Send the update times `-factor`."""
+    """Send the update times `-factor`.
+
+    Args:
+        fraction: The share of the clients that do so, in every round that they take part in.
+        factor: How much larger the reversed update is than the true one.
+    """
 
     factor: PositiveFloat = 1.0
 
@@ -62,7 +71,12 @@ class SignFlip(Byzantine):
 
 @BYZANTINE.register("scale")
 class Scale(Byzantine):
-    """Send the update times `factor`."""
+    """Send the update times `factor`.
+
+    Args:
+        fraction: The share of the clients that do so, in every round that they take part in.
+        factor: How much larger the update is than the true one.
+    """
 
     factor: PositiveFloat = 10.0
 

@@ -115,15 +115,21 @@ class Capture(Component):
 
 
 class Personalisation(Component):
-    """Measure each client on examples that it holds out, before and after it adapts.
+    """The setting `personalisation`: how well the model serves each client once it has adapted.
+
+    Each client holds out part of its examples. It scores the global model on them, adapts that
+    model on its training examples, and scores again. A round's line has the means over clients as
+    `unadapted_accuracy` and `personal_accuracy`, and likewise for the loss and other metrics. Give
+    FedAvg the same settings as a personalised algorithm to compare the two fairly.
 
     Args:
         holdout: The share of its examples that a client never trains on.
-        steps: Plain gradient steps from the global weights.
-        learning_rate: Their rate. By default Per-FedAvg's inner rate, else 0.05.
-        examples: They are taken on one batch of at most this many training examples.
-        every: Rounds between measurements. The last round always has one.
-        clients: Measure only this many, drawn once.
+        steps: How many plain gradient steps a client takes to adapt.
+        learning_rate: The rate of those steps. By default it is Per-FedAvg's `inner_lr`, or else
+            0.05.
+        examples: The steps use one batch of at most this many training examples.
+        every: The number of rounds between measurements. By default only the last round has one.
+        clients: Measure only this many clients, drawn once. By default, all are measured.
     """
 
     holdout: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -135,43 +141,127 @@ class Personalisation(Component):
 
 
 class FederationConfig(Channel):
-    """Everything that decides a federation's result, the clients' `Channel` included.
+    """All the settings of a simulated federation. Run one with `scenarios.federate`.
 
-    The defaults here suit images. A graph brings its own model, partition, rounds and training.
+    A component, such as the model, is given as a name, as a dict with a `name` and its settings, or
+    as an instance. A dict with no name holds settings of the default component, as in
+    `model={"width": 8}`. Names work in any letter case, with or without `-` and `_`. A setting that
+    is unknown, or that would have no effect, raises an `InputError` that names it.
+
+    On the command line, settings come from a TOML file, then from flags, then from
+    `--set KEY=VALUE`, and each overrides those before it. Tables merge, but naming another
+    component drops the earlier one's settings. Paths in a file are relative to that file, and
+    `"none"` stands for None.
+
+    The defaults suit images. A table, a graph or a text dataset brings its own model, rounds and
+    training, and your settings are laid over those. An optimizer or a strategy that you name starts
+    from its own defaults, and a `LocalTraining` object is taken whole.
+
+    **Which tensors travel.** Before round 1, each tensor of the model gets one of three roles.
+
+    - A parameter that requires a gradient is *trained*. Its update goes through the defences and
+      the compressor. Complex weights are refused.
+    - A buffer that training writes to, such as BatchNorm's running mean, is a *statistic*. See
+      `batch_norm`. A short trial on test examples shows which buffers those are, and a client that
+      later changes another one fails with its name.
+    - Frozen parameters and all other buffers are *constant*. They are never sent, averaged or
+      checked for NaN, and do not affect an epsilon.
+
+    Clients train in train mode, with two exceptions: submodules that you put in eval mode and whose
+    weights are all frozen, and single layers that you put in eval mode inside a model in train
+    mode. So a frozen BatchNorm in eval mode keeps its statistics.
+
+    **What an epsilon covers.** The rule `dp-sgd` gives a local epsilon for each example, and the
+    defences `clip` then `noise` give one for each client. Either adds up over the rounds, and is
+    that of the most exposed client. Where both hold, the one for each example is reported.
+    `privacy` gives a separate, central epsilon. Each is the upper bound of Opacus's PRV accountant,
+    or of its Rényi accountant where that is lower or the PRV's grid would be too large (past an
+    epsilon of 200 or a million steps). For a target epsilon, the run finds noise that spends
+    between 99% and 100% of it.
+
+    A local epsilon covers the updates and what follows from them: `model.safetensors`, the server's
+    checkpoint, the test scores, and the Observations of real messages with no grants. It does not
+    hide a client's number of examples, which each message states. No epsilon covers these parts of
+    a run's folder:
+
+    - `config.json` holds the seed, from which its reader can remove the noise. That suits a
+      simulation and not a deployment. An Observation holds no seed, but a small one can be guessed
+      from the weights of round 1.
+    - `provenance.json` holds a hash of the data.
+    - `partition.safetensors` says who holds which rows, which may follow from their labels.
+    - `checkpoint/clients/` holds the clients' own state.
+    - `truth/`, `questions/`, `attacks/` and `report.html` hold private examples, and scores and
+      pictures of them.
+    - `observations/` holds any granted labels or statistics, and side messages.
+    - `rounds.jsonl` holds failures and their reasons, and the training loss and scores on clients'
+      own data. On a graph, its counts of edges and its test scores also depend on clients' nodes.
 
     Args:
-        dataset: A name, a path, or a table with a name and settings; so are the next three.
-        partition: How clients share the data.
-        model: What they train.
-        strategy: A client algorithm, or an aggregator for FedAvg's clients.
-        clients: How many there are. A natural partition decides this by itself.
-        clients_per_round: How many are sampled. By default, all.
+        dataset: A name in `DATASETS`, a path, or an object such as a torch dataset or a DataFrame.
+            A path is looked for in the current folder and then in the data folder, and one found in
+            the current folder is stored as an absolute path. Write `./mnist` for a folder that
+            shares a built-in name. The data is held in memory.
+        partition: How the training examples are shared among clients: a name in `PARTITIONS`, or a
+            list of row numbers for each client.
+        model: What clients train: a name in `MODELS`, a torchvision name, `hf:NAME`,
+            `file.py:factory`, a factory or an `nn.Module`.
+        task: The loss and the metrics, from `TASKS`.
+        strategy: A client algorithm from `ALGORITHMS`, which brings its own way to aggregate. It
+            may also be an aggregator from `AGGREGATORS` or a strategy object of Flower's Message
+            API, and clients then run FedAvg. The run works on a copy of such an object, shows it
+            only the sampled clients, and seeds the global generators during each call to it.
+            Clients report `num-examples` but no loss, so QFedAvg cannot run. Flower's server-side
+            DP wrappers work, with no epsilon reported, and its client-side ones are refused.
+        aggregator: Replaces the aggregator that the client algorithm brings.
+        clients: How many clients there are, up to ten million. Leave it out with a natural
+            partition, which decides it from the data.
+        clients_per_round: How many clients are sampled in each round. By default, all take part.
+        client_dropout: The chance that a sampled client misses its round. A round that all miss is
+            skipped.
+        byzantine: Makes some clients hostile: `label-flip`, `sign-flip` or `scale`.
+        rounds: How many rounds to run, up to ten million.
         max_examples: A client trains on at most this many of its examples, drawn anew each round.
-        rounds: How many to run.
-        training: What a client does in a round.
+        training: A client's optimizer, batch size, epochs and gradient rule. See `LocalTraining`.
         rate_decay: Multiplies the clients' learning rate after each round.
-        keep_optimizer_state: A client's optimizer carries its state from round to round.
-        batch_norm: Whether running statistics are sent and averaged, or stay with each client.
-        personalisation: How clients adapt for evaluation. Per-FedAvg and Reptile turn it on.
-        delta: The delta that any epsilon is stated for.
-        capture: Which messages to save.
-        evaluate_every: Rounds between evaluations. The last round always has one.
-        seed: The source of all randomness.
-        data: The data folder. By default `$METAMONKEY_DATA`, else `./data`.
-        device: Where models run.
-        engine: "embedded" picks "sequential" or "vectorised"; "ray" is Flower's simulation engine.
+        rate_schedule: `step` or `cosine`, in place of `rate_decay`.
+        augment: A list of `flip` and `crop`. They are drawn for each image once a round, so all
+            epochs of a round see the same images.
+        keep_optimizer_state: Whether a client's optimizer keeps its state, such as Adam's moments,
+            from round to round.
+        batch_norm: What happens to running statistics. Under "average", they travel uncompressed
+            beside the update, count in `bytes_up`, and are averaged by examples. They bypass the
+            strategy, since a server optimizer could drive a variance below zero, so a robust
+            aggregator does not protect them. Under "local", each client keeps its own. To score and
+            save the global model, the server then estimates them on the test inputs, without
+            labels. A graph's test nodes lie among clients' nodes, so under an epsilon its saved
+            model keeps the initial statistics instead.
+        personalisation: How each client's own model is measured. See `Personalisation`. The
+            personalised algorithms turn it on by themselves.
+        compressor: How updates are encoded, from `COMPRESSORS`.
+        error_feedback: Whether a client keeps what compression lost and adds it to its next update.
+            The run's folder then grows by a model's size for each client.
+        downlink: The compressor for the weights and extras that the server sends. Clients train
+            from the decompressed weights, so it should be mild, such as 8 bits. Running statistics
+            travel as they are.
+        defences: What each client does to leak less, from `DEFENCES`, in order.
+        privacy: Central differential privacy. See `CentralPrivacy`.
+        delta: The delta that every epsilon is stated for.
+        capture: Which messages to save for an audit. See `Capture`.
+        evaluate_every: The number of rounds between tests of the global model. The last round
+            always has one.
+        seed: The source of all randomness. Equal `seed` and `threads` give the same weights, bit
+            for bit, on one kind of CPU.
+        threads: How many threads torch uses for each client, up to 1,024. By default it is torch's
+            own number, or 1 on Ray.
+        data: The data folder. By default it is `$METAMONKEY_DATA`, or else `./data`.
+        device: Where models run, such as "cpu" or "cuda".
+        engine: How clients are executed, from `COHORTS`.
         ray_address: An existing Ray cluster to run on.
-        plugins: Python files that register components of your own.
-        threads: torch's, for each client. Weights repeat bit for bit only at equal counts.
-        task: The loss and the metrics.
-        aggregator: Replaces the one that the client algorithm brings.
-        privacy: Central differential privacy. Clients are then sampled each by itself.
-        client_dropout: The chance that a sampled client misses its round.
-        byzantine: What some clients do against the federation.
-        rate_schedule: In place of `rate_decay`: "step" or "cosine".
-        augment: Random changes to a client's examples, drawn anew each round.
-        downlink: The compressor for what the server sends.
         gpu_fraction: The share of a GPU that a Ray worker takes, so that several can use one.
+            Studies and `flwr run` refuse it.
+        plugins: Python files that register components of your own. Each may import the files beside
+            it, and runs once in a process, so restart a notebook after editing one. A run records
+            their hashes. Opening a run never loads them, but `--resume` does.
     """
 
     dataset: Annotated[Dataset, DATASETS.field()] = Field(default="digits", validate_default=True)
@@ -258,7 +348,7 @@ class FederationConfig(Channel):
         return algorithm, aggregator, training
 
     def components(self) -> list[Component]:
-        """Every one that decides the weights."""
+        """Every component that affects the trained weights."""
         optimizer = OPTIMIZERS.build(self.training.optimizer.optimizer)
         return [
             *(self.dataset, self.partition, self.model, self.training.rule, self.strategy),

@@ -37,17 +37,22 @@ def channel_mod(
     model: nn.Module | None = None,
     arrayrecord_key: str = "arrays",
 ) -> Mod:
-    """A mod for any ClientApp, of either API: the arrays of its training replies take `channel`.
+    """A mod for a Flower `ClientApp`, which sends its training replies through `channel`.
 
-    The ServerApp wraps its strategy in `ChannelStrategy`, with the same `channel`, `buffers`,
-    `model` and `arrayrecord_key`, which are described there.
+    It works with the Message API and with a `NumPyClient`. Put it first in `mods`. The ServerApp
+    must wrap its strategy in `ChannelStrategy`, with the same `channel`, `buffers`, `model` and
+    `arrayrecord_key`. That class also describes what bypasses the channel.
+
+    The residual of error feedback is kept in the client's `Context.state`.
 
     Args:
-        channel: The defences and the compressor.
+        channel: The defences and the compressor. A defence that acts on the model or inside
+            training steps is refused, since a mod does not see those.
         seed: Makes noise repeatable, for simulations. Whoever knows or guesses it can remove the
-            noise. By default each message draws 256 bits from the operating system.
-        buffers: Names of tensors that are not trained.
-        model: One of the structure that the clients train.
+            noise. By default, each message draws 256 bits from the operating system. They seed a
+            Mersenne Twister, which is not a cryptographic generator.
+        buffers: The names of tensors that are not trained.
+        model: A model of the structure that the clients train.
         arrayrecord_key: Which of several records holds the weights.
     """
     stages = "defend_model", *TRAINING_STAGES

@@ -36,7 +36,12 @@ class _Stock(FlowerAggregator):
 
 @AGGREGATORS.register("fedavgm")
 class FedAvgM(_Stock):
-    """FedAvg with momentum on the server."""
+    """FedAvg with momentum on the server.
+
+    Args:
+        server_learning_rate: Multiplies the server's step.
+        server_momentum: The share of the last step that carries over to the next.
+    """
 
     stock = flower.FedAvgM
     takes_only_the_mean = True
@@ -47,7 +52,13 @@ class FedAvgM(_Stock):
 
 @AGGREGATORS.register("fedadagrad")
 class FedAdagrad(_Stock):
-    """Adagrad on the server, at the rate `eta`, with `tau` added to its denominator."""
+    """Adagrad on the server, at the rate `eta`, with `tau` added to its denominator.
+
+    The server treats the mean update as a gradient. The sum of its squares starts at 0, where the
+    paper starts at `tau` squared or more.
+
+    Reddi et al., "Adaptive Federated Optimization", 2021.
+    """
 
     stock = flower.FedAdagrad
     takes_only_the_mean = True
@@ -63,14 +74,39 @@ class _WithMoments(FedAdagrad):
 
 @AGGREGATORS.register("fedadam")
 class FedAdam(_WithMoments):
-    """Adam on the server, with Flower's bias correction, which the paper does not have."""
+    """Adam on the server, with Flower's bias correction, which the paper does not have.
+
+    The server treats the mean update as a gradient. In round `t`, Flower multiplies `eta` by
+    `sqrt(1 - beta_2 ** (t + 1)) / (1 - beta_1 ** (t + 1))`. The second moment starts at 0, where
+    the paper starts at `tau` squared or more.
+
+    Reddi et al., "Adaptive Federated Optimization", 2021.
+
+    Args:
+        eta: The server's learning rate.
+        tau: Added to the denominator, like Adam's epsilon.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+    """
 
     stock = flower.FedAdam  # type: ignore[assignment]
 
 
 @AGGREGATORS.register("fedyogi")
 class FedYogi(_WithMoments):
-    """Yogi on the server."""
+    """Yogi on the server.
+
+    It is like Adam, but changes the second moment more slowly. That moment starts at 0, where the
+    paper starts at `tau` squared or more.
+
+    Reddi et al., "Adaptive Federated Optimization", 2021.
+
+    Args:
+        eta: The server's learning rate.
+        tau: Added to the denominator, like Adam's epsilon.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+    """
 
     stock = flower.FedYogi  # type: ignore[assignment]
 
@@ -84,7 +120,10 @@ class FedMedian(_Stock):
 
 @AGGREGATORS.register("fedtrimmedavg")
 class FedTrimmedAvg(_Stock):
-    """The mean of each weight, without the share `beta` at either end."""
+    """The mean of each weight, without the share `beta` at either end.
+
+    A round with fewer than `1 / beta` replies trims nothing, and warns of that.
+    """
 
     stock = flower.FedTrimmedAvg
     beta: Annotated[float, Field(ge=0, lt=0.5)] = 0.2
@@ -92,7 +131,14 @@ class FedTrimmedAvg(_Stock):
 
 @AGGREGATORS.register("krum")
 class Krum(_Stock):
-    """The one client whose weights lie nearest to its neighbours'."""
+    """The one client whose weights lie nearest to its neighbours'.
+
+    Blanchard et al., "Machine Learning with Adversaries", 2017.
+
+    Args:
+        num_malicious_nodes: How many hostile clients it must withstand. A round needs twice that
+            many clients, and three more.
+    """
 
     stock = flower.Krum
     num_malicious_nodes: NonNegativeInt = 0
@@ -117,6 +163,12 @@ class MultiKrum(Krum):
     """The plain mean of the clients that Krum ranks best: by default, all but the malicious number.
 
     Blanchard et al., "Machine Learning with Adversaries", 2017.
+
+    Args:
+        num_malicious_nodes: How many hostile clients it must withstand. A round needs twice that
+            many clients, and three more.
+        num_nodes_to_select: How many clients are averaged. They count equally, since a hostile
+            client could state any number of examples.
     """
 
     stock = flower.MultiKrum  # type: ignore[assignment]
@@ -141,6 +193,10 @@ class Bulyan(Krum):
     """Among clients that Krum picks one by one, the mean of the values nearest each median.
 
     El Mhamdi, Guerraoui and Rouault, "The Hidden Vulnerability of Distributed Learning", 2018.
+
+    Args:
+        num_malicious_nodes: How many hostile clients it must withstand. A round needs four times
+            that many clients, and three more. One with fewer replies changes nothing.
     """
 
     stock = flower.Bulyan  # type: ignore[assignment]

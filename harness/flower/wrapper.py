@@ -25,21 +25,44 @@ from .server_end import ServerEnd
 class ChannelStrategy(ServerEnd, Strategy):
     """Wraps a Flower strategy, so that it sees plain weights while compressed updates travel.
 
-    Replies reach it in the order of their `partition-id`, in float64. One that is damaged, not
-    finite or made from other weights reaches it as a failure, with the reason. If the channel has
-    refused every reply so far, the two sides are not set up alike, and an `InputError` says how.
+    It is the server's end of `channel_mod`. Start it as you would your own strategy, and put it
+    outside any of Flower's DP wrappers, so that those see plain weights.
 
-    In the Message API, BatchNorm statistics go around the strategy, as a mean weighted by
-    `num-examples`, since a server optimizer could drive a variance below zero.
+    Replies reach your strategy in the order of their `partition-id`, in float64. One that is
+    damaged, not finite or made from other weights reaches it as a failure, with the reason. If the
+    channel has refused every reply so far, as when the mod is missing or the compressors differ, an
+    `InputError` says how the two ends differ.
+
+    **Extras.** A reply may hold other arrays, such as a control variate, in further records or
+    after the model's in a list. They pass through the channel with the update, so one clip covers
+    both, and reach your strategy under their own keys.
+
+    **What bypasses the channel.** These are sent without compression or defences:
+
+    - Tensors that are not trained, such as BatchNorm's statistics, if the client changed them. In
+      the Message API they also bypass your strategy and are averaged by `num-examples`, since a
+      server optimizer could drive a variance below zero. So a DP wrapper adds no noise to them. A
+      legacy strategy gets them with the rest.
+    - Metrics, configs and the number of examples.
+    - Arrays in a reply to anything but training.
+
+    Where the channel has defences, Flower's log names what bypassed them, except for the number of
+    examples. No epsilon is reported for an app of your own, but `check_epsilon` can test the one
+    that you claim for a DP strategy.
 
     Args:
-        strategy: Any of the Message API, or a legacy one. The wrapper is of the same kind.
-        channel: The one that the clients' `channel_mod` has. So are the last three.
-        capture: Called with each message that is accepted.
-        buffers: Names of tensors that are not trained. With neither this nor `model`, those are
-            BatchNorm's statistics, all integer tensors, and any that holds an infinity.
-        model: One of the structure that the clients train. It names a list of arrays, and tells
-            which tensors are trained, frozen, buffers or tied. Its values are not read.
+        strategy: Any strategy of the Message API, or a legacy one. The wrapper is of the same kind.
+        channel: The same as the clients' `channel_mod` has. So must the last three arguments be.
+        capture: Called with each accepted message, as a `Received`. That has the message's `round`
+            and `client`, and its `observation(model, inputs, training)` makes the `Observation` for
+            an attack.
+        buffers: The names of tensors that are not trained. With neither this nor `model`, those are
+            integer tensors and any named as BatchNorm's statistics. Without `model`, so is any
+            tensor that holds an infinity.
+        model: A model of the structure that the clients train. It tells which tensors are trained,
+            frozen, buffers or tied, and its values are not read. A tied weight travels once. The
+            legacy API sends arrays without names, so give it there: the list may follow the model's
+            `state_dict()`, its `parameters()`, or those that are not frozen.
         arrayrecord_key: Which of several records holds the weights.
 
     Attributes:
@@ -59,6 +82,7 @@ class ChannelStrategy(ServerEnd, Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
+        """The wrapped strategy's messages. It notes which weights each node is sent."""
         self._global = self._layout.read(arrays)
         shown = self._shown(arrays, self._global)
         hidden = arrays.keys() - shown.keys()
@@ -81,6 +105,7 @@ class ChannelStrategy(ServerEnd, Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Check, decompress and capture the replies, and have the wrapped strategy combine them."""
         by_node = {reply.metadata.src_node_id: reply for reply in replies}
         contents = {node: r.content for node, r in by_node.items() if not r.has_error()}
         reasons = {node: str(r.error.reason) for node, r in by_node.items() if r.has_error()}
@@ -110,14 +135,17 @@ class ChannelStrategy(ServerEnd, Strategy):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        """The wrapped strategy's messages, unchanged."""
         return self.strategy.configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
+        """The wrapped strategy's result, unchanged."""
         return self.strategy.aggregate_evaluate(server_round, replies)
 
     def summary(self) -> None:
+        """Log the wrapped strategy's settings."""
         self.strategy.summary()
 
     def _changed(self, received: Received) -> Params:

@@ -36,7 +36,8 @@ class Examples(ABC):
         """Model inputs and targets for the examples at `index`."""
 
     @abstractmethod
-    def to(self, device: torch.device) -> "Examples": ...
+    def to(self, device: torch.device) -> "Examples":
+        """The same examples, on `device`."""
 
     @abstractmethod
     def description(self) -> Inputs:
@@ -71,6 +72,7 @@ class Examples(ABC):
         return self.subset(torch.from_numpy(rng.permutation(len(self))[:size]))
 
     def largest_sample(self) -> int:
+        """The largest size that `sample` can give."""
         return len(self)
 
     @classmethod

@@ -23,6 +23,7 @@ class Inputs(Component):
         return None
 
     def with_count(self, count: int) -> "Inputs":
+        """The same description for `count` examples, where their number is not private."""
         return self
 
     def factory_keywords(self) -> dict[str, Any]:

@@ -29,14 +29,23 @@ _BYTES_PER_INPUT_NUMBER = 64 * 4
 
 
 class Architecture(Component):
-    """Builds a model for given inputs, with `classes` outputs."""
+    """The base class of models that have a name and settings.
+
+    A subclass writes `build`, and is registered in `MODELS`. A stored run or Observation can then
+    rebuild the model from its name. For a single experiment you need no class, since
+    `model="file.py:factory"` is enough.
+
+    Each layer is held against the memory limit before its weights are allocated, and so is one
+    example's input.
+    """
 
     runs_user_code: ClassVar[bool] = False
     """If so, opening a stored file never builds it: the caller passes the model."""
     is_pretrained: ClassVar[bool] = False
 
     @abstractmethod
-    def build(self, inputs: Inputs, classes: int) -> nn.Module: ...
+    def build(self, inputs: Inputs, classes: int) -> nn.Module:
+        """A new model for `inputs`, such as an `ImageInput`, with `classes` outputs."""
 
     @classmethod
     def recognise(cls, value: Any) -> "Architecture | None":
@@ -94,6 +103,7 @@ def _recognise(value: Any) -> Architecture | None:
 MODELS: Registry[Architecture] = Registry(
     "model", Architecture, _recognise, built_in="harness.modalities.built_in_models"
 )
+"""The models, by the names that the setting `model` takes."""
 
 
 class Blueprint(Component):

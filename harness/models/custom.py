@@ -24,7 +24,31 @@ from .copying import copy_model
 class FileModel(Architecture):
     """What `factory`, a function or a class in the Python file `path`, returns.
 
-    It may also be written `path:factory`.
+    It may also be written `path:factory`. The factory gets those of these keywords that it names:
+
+    - `classes` or `num_classes`: The number of outputs.
+    - `shape`: An image's (channels, height, width).
+    - `in_channels`: An image's channels, or a node's features.
+    - `num_features`: A node's features, or a row's. For a row, `in_features` is the same.
+    - `edge_dim`: An edge's features, for whole graphs.
+    - `vocab_size`, `max_length`: The number of different tokens, and the most in a text.
+    - `inputs`: The whole description, such as an `ImageInput`.
+
+    The file runs once in a process, and may import the files beside it by their plain names. An
+    installed package of the same name comes first. Its classes can be pickled to any process that
+    sees the same path. Opening a stored file never runs your code, so pass the model again to
+    attack it.
+
+    The model returns one tensor of scores, in train mode too, unless your own `Task` takes its
+    outputs apart. Lazy layers get their shapes from one pass over blank inputs, and are refused if
+    that does not reach them. Layers may be under `weight_norm`, `spectral_norm`, `prune` or
+    `parametrize`. If all weights are float64, float16 or bfloat16, images are cast to match. A
+    bfloat16 model's updates travel as float32, and cannot be captured.
+
+    Clients take turns on one copy of the model. Between them its buffers, frozen weights, modes and
+    attributes are put back, lists and dicts included. State anywhere else passes from client to
+    client: in a global, inside another object, or in a plain tensor attribute that is changed in
+    place. Keep such state in a buffer.
     """
 
     runs_user_code: ClassVar[bool] = True
@@ -66,7 +90,12 @@ class FileModel(Architecture):
 
 @MODELS.register("object")
 class ObjectModel(Architecture):
-    """An `nn.Module`, or a function that returns one, passed from Python. It is never changed."""
+    """An `nn.Module`, or a function that returns one, passed from Python. It is never changed.
+
+    Pass it as `model=`. A module is copied with its weights. All that the model `file` says of
+    factories and models holds here too. A run stores only the object's name, so pass it again to
+    resume or to attack.
+    """
 
     runs_user_code: ClassVar[bool] = True
 

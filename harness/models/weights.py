@@ -23,7 +23,12 @@ _WRAPPING_KEYS = ("state_dict", "model_state_dict", "model_state", "model", "net
 
 
 def read_weights(path: str | PathLike[str]) -> Params:
-    """The tensors of a safetensors or torch file, by the names that an unwrapped model has."""
+    """The tensors of a safetensors or torch file, by the names that an unwrapped model has.
+
+    A torch file must load with `weights_only=True`. The prefixes `module.` and `_orig_mod.` are
+    dropped, and the tensors may lie under one of the keys `state_dict`, `model_state_dict`,
+    `model_state`, `model`, `net` and `weights`.
+    """
     path = Path(path).expanduser()
     state = _unwrapped(_read(path), path)
     return {plain: state[name].detach() for plain, name in _plain_names(state).items()}
@@ -35,6 +40,8 @@ def load_weights(
     """Copy a checkpoint into `model`. One that does not fit is refused, and changes nothing.
 
     `base` names the model's pretrained base, which a run's checkpoint leaves out.
+
+    The file is read by `read_weights`. A missing, unknown, misshapen or NaN tensor is named.
     """
     stored = read_weights(path)
     own = model.state_dict(keep_vars=True)

@@ -38,10 +38,17 @@ class Received:
     def observation(
         self, model: nn.Module, inputs: Inputs, training: LocalTraining, **known: Any
     ) -> Observation:
-        """The attacker's view. `model` gives the structure and the mode, and is not changed.
+        """All that the server knows of this message, for an attack.
 
-        Where `inputs` were given no count, they take the message's `num-examples`. `known` holds
-        further fields of `Observation`, such as granted `labels`.
+        Args:
+            model: Gives the structure and the mode, and is not changed. The Observation has a copy,
+                at the weights that the client was sent. The update must cover only weights that it
+                trains, which `model=` on both ends of the channel ensures.
+            inputs: What the model takes, such as an `ImageInput`. If it was given no count, it
+                takes the message's `num-examples`.
+            training: The client's optimizer, batch size and epochs.
+            **known: Further fields of `Observation`, such as granted `labels` or a `loss_fn` other
+                than cross-entropy. An attack replays extras only if it is told the `algorithm`.
         """
         # A replay would train a frozen weight that the message covers, and the client did not.
         trained = trainable_parameters(model) or dict(model.named_parameters())

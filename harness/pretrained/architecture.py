@@ -32,16 +32,51 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 class Pretrained(Architecture):
     """A model of transformers, timm or torchvision, whole or with LoRA. It may be written hf:NAME.
 
+    It needs the extra `text`. Only safetensors are read, and code that comes with a model is never
+    run. Quantised and encoder-decoder models are refused. The hub is asked only for files that its
+    local cache lacks.
+
+    Image models take the dataset's size and normalisation, so set those to what the model expects.
+    Grey images are repeated over three channels. Under LoRA, BatchNorm keeps its pretrained
+    statistics.
+
+    **The result.** A LoRA run ends by writing `adapter/`, with the head, for
+    `PeftModel.from_pretrained`. The adapter is the server's, so weights that clients keep to
+    themselves, as FedPer's head, are untrained in it. None is written if a defence such as PRECODE
+    changed the model. A whole model has no adapter: load `model.safetensors` with
+    `load_state_dict`, and pass `strict=False` if its embeddings were frozen. A causal classifier
+    with no padding token trains with its end token as one, so set `config.pad_token_id` likewise to
+    score padded batches.
+
+    **The frozen base.** A run's files hold what was trained. They name the base by its source, its
+    commit and a SHA-256 of its config and weights, and if those files change, resuming the run and
+    opening its Observations are refused. If the base has moved, say where it is with
+    `Observation.load(file, base=FOLDER)` or `--model hf:FOLDER`. `Observation.save` writes every
+    weight, unless you pass `standalone=False`. `metamonkey invert --weights` takes a run's
+    `model.safetensors`, with that run's `model` settings. A file that names its base is in format
+    2, which older releases refuse by name.
+
+    The server, clients, Observations and attacks of one process share one copy of the base, and
+    each Ray worker holds one. Code that writes to it gets a copy of its own. A Hugging Face or PEFT
+    model that you pass as an object is shared too, but it has no name, so its files hold all of it.
+
     Attributes:
         source: Its name on the Hugging Face hub, its folder, or a safetensors file.
-        revision: A commit, tag or branch on the hub. A run records the commit.
+        revision: A commit, tag or branch on the hub. By default it is the cached one, or else
+            `main`. A run records the commit.
         sha256: The hash that its files must have. A run records it.
-        torchvision: The network that the weights are for, if it is torchvision's.
-        head: It follows the task.
-        lora: Without it, the whole model trains.
-        dtype: Of the frozen base and its arithmetic. Trained weights are always float32.
-        freeze_embeddings: Of tokens and positions, in a whole model. LoRA always freezes them.
-        dropout: False turns the model's own off.
+        torchvision: The torchvision network that the weights are for, such as "resnet18".
+            torchvision's own downloads are pickles, so convert them to safetensors.
+        head: "classes" or "next-token". In a federation it follows the task. "next-token" keeps a
+            causal model's own head, and refuses an encoder, which would see the tokens that it must
+            predict. "classes" trains the stored classification head if it has the right size, and
+            otherwise a new one.
+        lora: The settings of `LoRA`, or only its rank. Without it, the whole model trains.
+        dtype: With "bfloat16", LoRA's base takes half the memory, and a whole model runs in mixed
+            precision. Trained weights and messages stay float32.
+        freeze_embeddings: Freezes a whole model's tables of tokens and positions, and an output
+            layer that is tied to them. LoRA always does.
+        dropout: False turns the model's own dropout off.
     """
 
     is_pretrained = True

@@ -18,12 +18,24 @@ ADAPTER_FOLDER = "adapter"
 class LoRA(Component):
     """Each target layer adds `alpha / rank * B @ A` to its frozen weight. B starts at zero.
 
+    Clients send updates of A and B, and the server averages each separately. The product of the
+    averages is not the average of the products: they differ by
+    `mean((B - mean(B)) @ (A - mean(A)))`, which is lost in each round. That term is small while
+    clients stay close, and grows with their steps and with the difference between their data. Noise
+    on both factors also enters the product multiplied.
+
+    Hu et al., "LoRA", 2022, and for `freeze_a` Sun et al., 2024.
+
     Attributes:
-        alpha: Twice the rank, unless it is given.
-        targets: The ends of the layers' names, or "all" for every linear and convolutional layer.
-            By default they are peft's choice for this type of model or, where it has none, all.
-        dropout: Of an adapter's inputs.
-        freeze_a: FFA-LoRA. A keeps its random start on every client, and only B travels.
+        rank: The inner size of the product `B @ A`.
+        alpha: The scale. It is twice the rank, unless it is given.
+        targets: The ends of the layers' names, or "all" for every linear and ungrouped
+            convolutional layer. By default they are peft's choice for this type of model or, where
+            it has none, all.
+        dropout: The share of an adapter's inputs that is dropped in training.
+        freeze_a: FFA-LoRA. Every client keeps the same random A, and only B trains and travels.
+            Averaging is then exact, noise enters linearly and messages are smaller, but the model
+            can change only along the `rank` directions that A reads.
     """
 
     rank: PositiveInt = 8

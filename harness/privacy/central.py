@@ -22,14 +22,39 @@ from .mechanisms import noised
 
 
 class CentralPrivacy(Component):
-    """The setting `privacy`. Give `epsilon` or `noise_multiplier`.
+    """The setting `privacy`: a trusted server clips each update, and adds noise to their sum.
+
+    This is DP-FedAvg (McMahan et al., 2018). Give `epsilon` or `noise_multiplier`. It changes a
+    round in these ways:
+
+    - Each client takes part independently, with the probability `clients_per_round / clients`. So a
+      round's size varies, and a round with no client still adds its noise.
+    - Each client counts once, whatever its size.
+    - The noisy sum is divided by `clients_per_round`, however many replied. Drop-outs shorten the
+      step, and the epsilon takes no credit for them.
+    - The aggregator gets that mean as its only reply, which suits `mean`, `fedavgm`, `fedadagrad`,
+      `fedadam` and `fedyogi`. Those that need more are refused: SCAFFOLD, FedNova, the robust
+      aggregators, Flower strategy objects, and an aggregator of your own that does not declare
+      `takes_only_the_mean`.
+    - A model whose running statistics travel is refused, since they would have no noise. Keep them
+      with `batch_norm="local"`, freeze them, or use GroupNorm.
+
+    The guarantee compares two federations that differ by adding or removing one client, at a fixed
+    sampling rate and denominator. It covers the global weights of every round, and what follows
+    from them and public data. It does not hold against the server, so it covers no Observation. It
+    assumes that who took part stays secret, so it does not cover the checkpoint or the counts of
+    clients and bytes in `rounds.jsonl`, nor the files that `FederationConfig` lists.
+
+    Each round's line has `central_epsilon`, `central_noise_multiplier`, `delta`, the number of
+    `active_clients` that are sampled from, and the `clip` for the next round.
 
     Args:
         epsilon: What the whole run may spend. The noise follows from it.
         noise_multiplier: The standard deviation of the noise on the sum, in units of `clip`.
-        clip: The bound on each update's L2 norm. With a `quantile`, where that bound starts.
-        quantile: The share of updates that the bound should leave unclipped, as it adapts.
-        clip_rate: How fast it adapts.
+        clip: The bound on each update's L2 norm. With a `quantile`, it is where that bound starts.
+        quantile: Makes the bound adapt, so that it leaves this share of the updates unclipped
+            (Andrew et al., 2021). The epsilon includes the noisy count that it adapts by.
+        clip_rate: How fast the bound adapts.
     """
 
     epsilon: PositiveFloat | None = None

@@ -31,13 +31,16 @@ _FAULT_ABOVE, _UNDECIDED_ABOVE = 1.05, 1.5
 
 @dataclass(frozen=True)
 class EpsilonCheck:
-    """What canaries found. It is an estimate, not a bound.
+    """The result of `check_epsilon`. It is an estimate, not a bound.
 
     Attributes:
         claimed: The epsilon that was claimed, at `delta`.
-        estimated: The one that they measured. It is infinite without clipping or without noise.
+        estimated: The epsilon that the canaries measured. It is infinite, or null in JSON, where
+            nothing limits it, as without clipping or without noise.
         interval: Its 99% interval.
-        consistent: Whether the claim stood. None if they cannot tell, and `summary` says why.
+        consistent: False if the whole interval is more than 5% above the claim. None if the check
+            cannot tell, because the interval reaches past 1.5 times the claim or the canaries left
+            no trace. Otherwise True.
         faults: A sentence on each thing that is wrong.
         caveats: Sentences on what else limits the estimate.
         summary: The result in one sentence.
@@ -65,20 +68,66 @@ def check_epsilon(
     weights: Mapping[str, Tensor] | None = None,
     seed: int = 0,
 ) -> EpsilonCheck:
-    """Estimate the central epsilon of an aggregator from what it makes of canary clients' updates.
+    """Test a claimed central epsilon against what an aggregator's code really does.
 
-    None of its settings is read, and it is left as it was.
+    Made-up *canary* clients send random directions to the aggregator, and the check measures how
+    far they stand out of the noise in the new weights (after Andrew et al., 2023). That gives the
+    noise multiplier, which the accountant turns into an epsilon. The result is an estimate: it can
+    refute a claim, but cannot prove one. None of the aggregator's settings is read, and it is left
+    as it was.
+
+    `metamonkey audit` runs this check on a run that has `privacy`, and keeps the result in
+    `epsilon.json` until you pass `--overwrite`. It rebuilds the aggregator from the run's settings
+    with the code that is installed now, so it needs no data and changes neither the model nor its
+    epsilon. A run's folder does not hold a strategy object, so call this function for one.
+
+    It names these faults:
+
+    - *Clipping is missing* if an update of 1,000 times the clip moves the weights further than one
+      of 10 times.
+    - *Clipping is too loose* if one of 10 times moves them further than one as long as the clip, as
+      when each tensor is clipped by itself.
+    - *The noise is too small* if the canaries stand out further than the claim allows.
+    - *Noise is missing* if some tensor has none.
+    - *The noise repeats* if one round's gives away another's, as when a generator is seeded alike
+      in each.
+    - *Later rounds give more away* if the noise shrinks, or is added after a server optimizer.
+      Flower's wrappers add it there, so they are not sound around `FedAvgM` or `FedAdam`.
+
+    It has these limits:
+
+    - It assumes that each client is sampled independently and in secret, and that the noise is
+      Gaussian. Flower's strategies draw a fixed number of clients, for which that accounting is
+      only an approximation.
+    - It holds an adaptive clip steady, so it tests neither the noisy count nor whether the noise
+      follows a moving clip. The estimate is then too low by the count's share of the epsilon, which
+      is large when rounds have few clients.
+    - Where clients are weighted by their examples, as in Flower's `FedAvg`, a large client has a
+      larger epsilon than the estimate. A caveat says so.
+    - If a strategy adds the same noise in every run, the estimate holds only while its seed is
+      secret. A caveat says so.
+    - Canaries do not run your `ClientApp`. Flower's client-side wrappers are refused, and a
+      strategy that leaves clipping to its clients is reported as missing it.
+    - It plays at most four rounds, spread from the first to the last, on the first and last eight
+      tensors. Each is resized to a few thousand entries, so a model's size costs nothing.
+    - Noise from a global or seeded generator cancels between paired trials, which makes the
+      interval narrow. With other noise, a few clients a round may be too few to tell.
 
     Args:
-        aggregator: An `Aggregator` or an unused Flower strategy, which clips and adds noise.
+        aggregator: An `Aggregator`, or a strategy of Flower's Message API that has not run yet and
+            has no `ChannelStrategy` around it.
         epsilon: The claim, for adding or removing one client.
         clip: The norm that it claims to clip to, in the first round.
-        rounds: How many the claim covers.
-        clients: How many there are. Each is taken to be sampled by itself.
-        clients_per_round: How many are sampled. By default, all.
-        delta: The claim's.
+        rounds: How many rounds the claim covers.
+        clients: How many clients there are.
+        clients_per_round: How many are sampled, by default all. The time grows with this number,
+            and more than 20,000 are refused.
+        delta: The delta of the claim.
         weights: The model's state dict, if the aggregator treats tensors by their names.
         seed: For the canaries, and for noise that comes from a global generator.
+
+    Returns:
+        The estimate, whether it is `consistent` with the claim, any `faults`, and a `summary`.
     """
     claim = _Claim(
         epsilon=epsilon,

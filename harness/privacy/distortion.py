@@ -12,6 +12,10 @@ from .events import PrivacyEvent
 class Distortion:
     """How a message differs from the plain one. With no field set, it is exact.
 
+    A defence, a compressor or a client algorithm returns one from its `distortion` method, and
+    attacks choose their method by it. One that declares nothing counts as unknown, and a subclass
+    does not inherit its parent's declaration.
+
     Attributes:
         scaled: It was multiplied by a positive factor that depends on the data, as clipping does.
         masked: Some entries were left out, and arrive as zero. The others are as they were.
@@ -40,6 +44,7 @@ class Distortion:
         return self == Distortion()
 
     def then(self, later: Self) -> "Distortion":
+        """The distortion of this stage followed by a `later` one."""
         masks = [one for one in (self, later) if one.masked]
         return Distortion(
             scaled=self.scaled or later.scaled,

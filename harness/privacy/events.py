@@ -9,14 +9,21 @@ class PrivacyEvent:
 
 @dataclass(frozen=True)
 class Clipping(PrivacyEvent):
-    """The whole update leaves with an L2 norm of at most `norm`."""
+    """Declares that the whole update leaves with an L2 norm of at most `norm`.
+
+    Return it from a defence's `privacy_event`. Followed at once by `GaussianNoising`, it gives an
+    epsilon for each client.
+    """
 
     norm: float
 
 
 @dataclass(frozen=True)
 class GaussianNoising(PrivacyEvent):
-    """Independent Gaussian noise of standard deviation `std` is added to every entry."""
+    """Declares that independent Gaussian noise of standard deviation `std` is added to every entry.
+
+    Return it from a defence's `privacy_event`. It gives an epsilon only right after a `Clipping`.
+    """
 
     std: float
 
@@ -33,4 +40,8 @@ class SampledGaussianSteps(PrivacyEvent):
 
 @dataclass(frozen=True)
 class PostProcessing(PrivacyEvent):
-    """A client algorithm meets its examples in one call of `context.train`, and nowhere else."""
+    """Declares that a client algorithm uses its examples only in one call of `context.train`.
+
+    Return it from the algorithm's `privacy_event`. All else that the algorithm sends is then
+    computed from the result of DP-SGD, so DP-SGD's epsilon still holds.
+    """

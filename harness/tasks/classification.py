@@ -17,7 +17,11 @@ MAX_ASSUMED_CLASSES = 50
 
 @TASKS.register("classification")
 class Classification(Task):
-    """Cross-entropy over a score for each class. Its metric is `accuracy`."""
+    """Cross-entropy over a score for each class. Its metric is `accuracy`.
+
+    If you named no task, more than 50 classes that are all whole numbers draw a warning, since they
+    may be amounts.
+    """
 
     has_classes = True
     separable = True

@@ -15,11 +15,13 @@ from .task import TASKS, Task, is_labelled, labelled_mean, shaped_like
 class Regression(Task):
     """Squared error of `(target - mean) / std`, which is what the model learns to give.
 
-    Its metrics, `rmse`, `mae` and `r2`, are in the target's own units.
+    Its metrics, `rmse`, `mae` and `r2`, are in the target's own units. The trained model gives
+    scaled values, and a run's `provenance.json` has the scale under `task`.
 
     Args:
-        mean: With `std`, one number, or one for each target. A federation takes those that are
-            not given from its public test set. Elsewhere they are 0 and 1.
+        mean: One number, or one for each target. By default a federation takes it from its public
+            test set, and elsewhere it is 0.
+        std: Likewise, and elsewhere 1.
     """
 
     errors = ("rmse", "mae")

@@ -17,10 +17,17 @@ IGNORED = -100
 
 
 class Task(Component):
-    """A loss, the metrics that go with it, and the targets that both take.
+    """The base class for what a model is trained to do: a loss, and the metrics that go with it.
 
-    A subclass writes `loss`, and usually `metrics`. Extend a built-in task to change part of it.
-    A task is itself a loss function, so it can be passed wherever one is asked for.
+    A subclass writes `loss`, and usually `metrics`, each of which becomes a key of a round's line.
+    Its targets are real numbers unless it sets `has_classes = True`. To change part of a built-in
+    task, extend that, as in `class Mine(TASKS["classification"])`. For a model that returns several
+    outputs, such as scores and an auxiliary loss, take them apart in `loss` and override
+    `predictions`.
+
+    A task is itself a loss function, so it can be passed wherever one is asked for. An Observation
+    records a task that is registered in `TASKS` by its name, so attacks replay the loss that was
+    really used.
 
     Example:
         >>> class Absolute(Task):
@@ -96,6 +103,7 @@ class Task(Component):
 
 
 TASKS: Registry[Task] = Registry("task", Task)
+"""The losses and their metrics, by the names that the setting `task` takes."""
 
 
 def is_labelled(targets: Tensor) -> Tensor:

@@ -33,17 +33,21 @@ Correction = Callable[[Params, Params], Params]
 
 
 class LocalTraining(Component):
-    """Rule, optimizer and batch schedule.
+    """How a client trains in one round: its optimizer, its batches and the gradient it follows.
+
+    It is the setting `training` of a federation, and it tells an attack how a message was made. A
+    client calls `run`, and an attacker calls `replay`, which takes the same steps differentiably.
 
     The examples are cut into batches in the order given, and every epoch goes through the same
-    batches, as in McMahan et al. (2017). A federated client shuffles them once a round.
+    batches, as in McMahan et al. (2017). A federated client shuffles them once a round. A round may
+    have up to ten million steps.
 
     Args:
-        optimizer: The factory's settings, or only a name.
-        batch_size: None puts all the examples in one batch.
-        epochs: Passes over the batches.
-        rule: The gradient that each step follows.
-        proximal_mu: Adds `mu * (weights - starting weights)` to that gradient (FedProx).
+        optimizer: An `OptimizerConfig`, a dict of its settings, or only an optimizer's name.
+        batch_size: The examples in a step. None puts them all in one batch.
+        epochs: How many passes are made over the batches.
+        rule: The gradient that each step follows, such as "plain" or "dp-sgd".
+        proximal_mu: Adds `mu * (weights - starting weights)` to that gradient, as FedProx does.
         min_batch_size: A last batch of fewer examples joins the one before it. A federation raises
             this for a model that cannot train on one example, as BatchNorm often cannot.
     """

@@ -71,6 +71,11 @@ class PerFedAvg(Rule):
     A batch of one example serves as both halves.
 
     Fallah, Mokhtari and Ozdaglar, "Personalized Federated Learning", 2020.
+
+    Args:
+        inner_lr: The learning rate of the adaptation.
+        inner_steps: How many steps the adaptation takes.
+        first_order: Leave out the second derivatives, which is cheaper and approximate.
     """
 
     parts = 2
@@ -104,10 +109,29 @@ class PerFedAvg(Rule):
 class DPSGD(Rule):
     """Clip each example's gradient to `clip`, sum, and add noise of `noise_multiplier * clip`.
 
-    Each step takes each example with probability batch size / examples, as the accountant assumes.
-    A replay knows neither those draws nor the noise, and takes the batches in order.
+    Each step takes each example with probability batch size / examples (Poisson sampling), as the
+    accountant assumes. A replay knows neither those draws nor the noise, and takes the batches in
+    order. BatchNorm in train mode is refused, since it mixes examples.
+
+    This gives a local epsilon for each example that a client does not hold out. It compares two
+    datasets that differ in one example, which in one of them has no gradient. A round's line calls
+    that the relation "zero-out". Replacing the example by any other is two such steps, which gives
+    twice the epsilon at `(1 + exp(epsilon)) * delta`.
+
+    There is no epsilon, and `no_epsilon` says why, in any of these cases:
+
+    - The data is one graph, in which a node also shapes its neighbours' gradients.
+    - `max_examples` is set, or the model has running statistics.
+    - A defence acts on batches or gradients.
+    - A client algorithm of your own does not declare `PostProcessing`.
+    - The rule is a subclass that declares no `privacy_event`.
 
     Abadi et al., "Deep Learning with Differential Privacy", 2016.
+
+    Args:
+        clip: The bound on the L2 norm of each example's gradient.
+        noise_multiplier: The standard deviation of the noise on the sum, in units of `clip`.
+        epsilon: In place of `noise_multiplier`, what the whole federation may spend.
     """
 
     clip: PositiveFloat = 1.0

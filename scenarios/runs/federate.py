@@ -59,16 +59,45 @@ def federate(
 ) -> RunFolder:
     """Train a federation, and keep its rounds, final model and captured messages in `out`.
 
+    All settings are checked before anything is trained or written.
+
+    **Faults.** A client that raises, or sends NaN or a bad payload, is left out of that round. Its
+    state is rolled back, and the report lists it. If a worker dies, every reply of a round is bad
+    or the disk is full, the run stops with the cause, and what it has stored stays intact. The
+    command exits with 1 for those, and with 2 for a mistake in the settings.
+
+    **Resuming.** After a kill or a power failure at any moment, a resume reaches the weights of an
+    unbroken run, bit for bit. A line of `rounds.jsonl` that the checkpoint had not reached is
+    dropped. A resume may change the engine and the device, and may raise `rounds` unless a target
+    epsilon or a cosine schedule depends on them. Any other change of settings, data, model file or
+    plug-in is refused, and a refused resume changes no file. An object that was passed from Python
+    is stored only as the name of its type, so pass an equal one again.
+
+    A resume is also refused, with the file's name, if `rounds.jsonl` or a file of the checkpoint is
+    missing, cut short, altered or from another run. Checkpoints of older releases have checksums
+    only in their clients' files. They resume, but altered server weights or two swapped client
+    files go unnoticed in them.
+
+    **Memory.** Each client's state rests in `checkpoint/clients/` between its rounds, and the mean
+    is added up as replies arrive. Memory therefore does not grow with the number of clients, unless
+    the aggregator needs every reply at once.
+
     Args:
         config: The settings.
-        out: A new or empty folder.
-        resume: Continue the run that is there, to the weights that it would have reached unbroken.
-            `rounds` may grow, and the engine may change.
-        overwrite: Replace it.
+        out: A new or empty folder. One that holds a run needs `resume` or `overwrite`, and one that
+            another process is writing to is refused.
+        resume: Continue the run that is there.
+        overwrite: Replace the run that is there. Only files that a run writes are deleted. This
+            works without a sound `config.json` if the provenance or a checkpoint shows that the
+            folder is a run.
         progress: Show a progress bar.
         callback: Called with each round's line, once that round is stored. If it returns True, the
-            run ends there with its model saved, and can still be resumed.
-        tensorboard: Also log each round to `out/tensorboard`.
+            run ends there with its model saved, and can still be resumed. The scores that only the
+            last round measures are then missing.
+        tensorboard: Also log each round to `out/tensorboard`. This needs the extra `tensorboard`.
+
+    Returns:
+        The run. Its `rounds()` has the measurements.
     """
     if callback is not None and not callable(callback):
         raise SettingError("callback", f"must be a function of a round's line, not {callback!r}.")

@@ -72,6 +72,7 @@ class RunFolder:
         self.settings = {k: v for k, v in stored.items() if k not in ("format_version", "kind")}
 
     def provenance(self) -> dict[str, Any]:
+        """The library versions, the device, and hashes of the data and of your code."""
         path = self.path / "provenance.json"
         remedy = (
             "Restore it from a copy, or delete it. Without it, a resume cannot tell whether the "
@@ -80,7 +81,29 @@ class RunFolder:
         return read_json(path, ["versions"], remedy) if path.exists() else {}
 
     def rounds(self) -> list[dict[str, Any]]:
-        """The lines of `rounds.jsonl`, but for a last one that an interruption tore."""
+        """A dict of measurements for each line of `rounds.jsonl`.
+
+        A last line that an interruption tore is left out. A federation's line has these keys:
+
+        - `round`: Its number, counted from 1.
+        - `loss`, and the task's metrics such as `accuracy`: The global model's scores on the test
+          set, in the rounds that evaluate it.
+        - `train_loss`: The mean, over the round's clients, of the loss in their training steps.
+        - `bytes_up`, `bytes_down`: The measured sizes of all that clients sent and received.
+        - `clients`, `failures`: How many replies were used, and why any other was not.
+        - `dropped`, `skipped`: How many clients dropped out, and whether all did.
+        - `client_scores`, `worst_decile_accuracy`: In the last round, the global model's main
+          metric on each client's own examples, and its mean over the worst tenth of the clients.
+        - `unadapted_accuracy`, `personal_accuracy`: See `Personalisation`.
+        - `client_metrics`: The means of what a client algorithm of your own reports.
+        - `epsilon`: The local guarantee so far. `privacy_unit` says whether it protects an
+          "example" or a "client", and `privacy_relation` how the two datasets differ that the
+          server cannot tell apart. If a mechanism gives no guarantee, `no_epsilon` says why.
+        - `central_epsilon`: The central guarantee so far. See `CentralPrivacy`.
+        - `caveats`: Any warnings.
+
+        Tables, texts and graphs add keys of their own, which their datasets describe.
+        """
         is_finished = (self.path / "model.safetensors").exists()
         rows = read_rounds(self.path, _ROUND_KEYS_OF.get(self.kind, ()))
         last = rows[-1]["round"] if rows else 0

@@ -113,4 +113,5 @@ TRAINING_STAGES = ("defend_batch", "defend_gradient")
 """Those that run inside a client's steps, and see its examples."""
 
 DEFENCES: Registry[Defence] = Registry("defence", Defence)
+"""The defences, by the names that the setting `defences` takes."""
 """The defences by name, as the setting `defences` takes them."""

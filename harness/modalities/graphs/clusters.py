@@ -26,16 +26,24 @@ FILE_KIND = "partition"
 class ClusterBatches:
     """An iterable of subgraphs that holds every node once, in new groups on each pass.
 
-    A batch keeps the node and edge attributes of `data` and the directions of its edges. Its
-    `n_id` and `e_id` are positions in `data`, unless `data` has attributes of those names.
+    METIS cuts the graph into parts with few edges between them, and each batch is a few parts with
+    all the edges among them. A batch keeps isolated nodes, the node and edge attributes of `data`
+    and the directions of its edges. Its `n_id` and `e_id` are positions in `data`, unless `data`
+    has attributes of those names. If the graph has as many edges as nodes, an edge attribute needs
+    "edge" in its name, as in PyG.
+
+    METIS sees a symmetric copy without self loops, and a part that it leaves empty gets half of the
+    largest. The batches equal those of PyG's `ClusterLoader`, which is not used because it fails on
+    a batch without edges.
 
     Args:
-        data: The graph. It is not changed, and its batches are on its device.
-        parts: How many parts to cut it into.
+        data: The graph, on the CPU. It is not changed.
+        parts: How many parts to cut it into. More parts than nodes raise a `ValueError`.
         parts_per_batch: How many of them form a batch.
         recursive: Bisect recursively instead of cutting k ways at once.
         seed: Decides the parts and the groups.
-        cache_dir: A folder that keeps partitions, by the graph's edges and these settings.
+        cache_dir: A folder that keeps each partition as a safetensors file, named by a hash of the
+            edges and these settings. A damaged file is replaced, with a warning.
 
     Attributes:
         part_of: Each node's part, on the CPU.

@@ -14,7 +14,10 @@ from .checks import check_count
 
 
 class GAT(nn.Module):
-    """Two `GATConv` layers with ELU between them, from node features to class logits.
+    """A graph attention network, from node features to class logits.
+
+    It has two PyG `GATConv` layers, `conv1` and `conv2`, with ELU between them. On dense features
+    it runs through `meta` up to the third derivative.
 
     Args:
         in_features: Features of a node.

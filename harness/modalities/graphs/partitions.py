@@ -35,6 +35,10 @@ class Metis(Partition):
 class Neighbourhood(Partition):
     """Each client holds a breadth-first sample around a training node of its own. They may overlap.
 
+    Samples may also leave nodes out. Where they overlap, an epsilon for each client still bounds
+    what that client's messages reveal, but no longer protects a node. One that several clients hold
+    shapes the messages of each, and their privacy losses add up. The report says so.
+
     Args:
         nodes: The size of a sample. It is smaller where the node's component is.
     """

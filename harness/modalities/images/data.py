@@ -22,6 +22,19 @@ MAX_POOL_BYTES = 8 * 2**20
 
 @dataclass(frozen=True, eq=False)
 class ImageData(LoadedData):
+    """An image dataset in memory, for a `Dataset` of your own to return from `load`.
+
+    Make one with `of` if you have a test set, and otherwise with `split`. Images have the shape
+    [count, channels, height, width]. The model gets `(pixels - 0.5) / 0.5`, unless you pass
+    `inputs` with another normalisation.
+
+    Attributes:
+        train: The images that clients share.
+        test: The public images.
+        class_names: The name of each class, by its number.
+        credit: Who made the data. Reports show it.
+    """
+
     train: ImageExamples
     test: ImageExamples
     class_names: Sequence[str]

@@ -16,7 +16,13 @@ from .inputs import ImageInput
 
 @dataclass(frozen=True, eq=False)
 class ImageExamples(Examples):
-    """Images, as bytes or as floats in [0, 1], and their labels."""
+    """Images and their labels, as `LocalTraining` and attacks take them.
+
+    Attributes:
+        images: Bytes, or floats in [0, 1], of the shape [count, channels, height, width].
+        labels: The target of each image.
+        inputs: How they are normalised for the model.
+    """
 
     images: Tensor
     labels: Tensor
@@ -34,6 +40,7 @@ class ImageExamples(Examples):
         return ImageExamples(self.images[index], self.labels[index], self.inputs)
 
     def pixels(self, index: Index = slice(None)) -> Tensor:
+        """The images at `index`, as floats in [0, 1]."""
         images = self.images[index]
         return images / 255 if images.dtype == torch.uint8 else images
 
@@ -52,5 +59,6 @@ class ImageExamples(Examples):
         return {"inputs": self.pixels(), "labels": self.labels}
 
     def mean_image(self) -> Tensor:
+        """The mean of all the images, in [0, 1]."""
         sums = [self.pixels(index).sum(0) for index in self.evaluation_batches()]
         return torch.stack(sums).sum(0) / len(self)

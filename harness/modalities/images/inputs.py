@@ -14,9 +14,16 @@ from ..inputs import INPUTS, Inputs
 
 @INPUTS.register("images")
 class ImageInput(Inputs):
-    """`count` images of `shape` (channels, height, width), fed as `(pixels - mean) / std`.
+    """What a server knows of a client's images: their shape, their number and their normalisation.
 
-    Pixels lie in [0, 1]. `mean` and `std` are one number, or one for each channel.
+    Pixels lie in [0, 1], and the model gets `(pixels - mean) / std`.
+
+    Args:
+        shape: The (channels, height, width) of one image.
+        count: How many images the client trained on. If it is left out, a captured message supplies
+            it, and otherwise it is 1.
+        mean: One number, or one for each channel. By default nothing is subtracted.
+        std: Likewise. By default nothing is divided.
     """
 
     noun = "image"

@@ -53,17 +53,60 @@ def _are_two_tables(value: Any) -> bool:
 class TableDataset(Dataset):
     """Rows of numbers and categories. A column is given by its name, or by its position from 0.
 
+    Names work in any letter case, and -1 is the last column. A path that ends in `.csv`, `.tsv`,
+    `.tab`, `.data`, `.parquet` or `.pq` is known as a table, and so is an `.npz` of flat rows. From
+    Python, `dataset=` also takes a DataFrame, the arrays `(X, y)`, or a `(train, test)` pair of
+    either. A DataFrame's index is no feature, and sparse matrices are not read. Unless you set
+    them, a table brings `mlp` with `widths=[64, 64]`, 30 rounds, and SGD at 0.05 on batches of 16.
+
+    **Files.** A text file may have up to 512 MiB, and Parquet needs the extra `parquet`. The
+    separator and the encoding are detected. A title above the header, empty rows and spaces around
+    cells are passed over, and so is a full stop that ends every label of a file. A first column
+    with no name is taken for a saved index, and left out with a warning.
+
+    **Targets.** `classification` and `binary` take one column, each of whose values is a class.
+    `regression` takes one or more columns of numbers, and `multilabel` several columns of 0 and 1,
+    or of yes and no. A target with fractions is never taken for classes, and one with more than 50
+    values only if you name the task. Listing it in `categorical` settles both.
+
+    **Features.** A number becomes `(value - mean) / scale`, and a missing one becomes the mean. If
+    any test row lacks a value, a second feature marks the missing ones. A column of categories
+    becomes one feature for each that the test rows have, "(missing)" included, and one called
+    "(other)" for the rest.
+
+    Means, scales and categories come from scikit-learn's `StandardScaler` and `OneHotEncoder`,
+    fitted on the test rows alone. Those count as public, so the encoding spends no epsilon. Only
+    the list of classes also draws on clients' rows, and if that adds a class, the run warns that no
+    epsilon covers it. Each round's line has the encoding under `table`, with counts of the
+    categories that became "(other)" and of the missing numbers. Those counts come from clients'
+    rows, and no epsilon covers them.
+
+    **What is refused.** Each message names the column, any row, and the setting that settles it.
+
+    - Ids and row numbers: whole numbers that count up, or under a name such as `patient_id`.
+    - Free text: more than 100 different values, or ten or more that mostly do not repeat.
+    - Text among numbers, thousands separators, sums of money, percentages, dates and infinities.
+    - Categories that differ only in case, spacing or a full stop, such as "Male" and "male".
+    - Real targets that single precision would blur by over 1% of their standard deviation, as it
+      may timestamps.
+    - A missing target, a test class that no training row has, and a last row called "Total".
+
     Args:
         path: A CSV, TSV, Parquet or .npz file.
         train: In place of `path`, a DataFrame or the arrays (X, y).
-        test: The public rows, in any of those forms. By default, a fifth of the others.
-        target: The column to predict, or several.
-        ignore_columns: Those that are no features.
-        categorical: Those whose values are categories, whatever they look like.
-        numeric: Those whose values are amounts, though they look like ids.
-        columns: The names of all columns, for a file without a header.
+        test: The public rows, in any of those forms. Columns are matched by name. By default they
+            are a fifth of the rows, the same in every run.
+        target: The column to predict, or several. By default it is the one called `target`,
+            `label`, `class` or `y`.
+        ignore_columns: Columns that are no features.
+        categorical: Columns whose values are categories, whatever they look like. Codes such as
+            postcodes count as amounts unless they are listed here.
+        numeric: Columns whose values are amounts, though they look like ids.
+        columns: The names of all columns, for a file without a header. Otherwise they are `x0`,
+            `x1` and so on.
         header: Whether a text file's first row names the columns. By default its cells show it.
-        missing: More spellings of a missing value, such as "-999".
+        missing: More spellings of a missing value, such as "-999". An empty cell, "?", "NA", "N/A",
+            "NaN" and "null" always count.
         decimal: The decimal mark, where the numbers leave it in doubt.
         arrays: In an .npz file, the names of X and y, then of any test ones.
     """

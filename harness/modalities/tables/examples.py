@@ -19,7 +19,13 @@ MAX_POOL_BYTES = 2 * 2**20
 
 @dataclass(frozen=True, eq=False)
 class TableExamples(Examples):
-    """Rows as the model takes them, and the target of each."""
+    """Rows of a table and their targets, as `LocalTraining` and attacks take them.
+
+    Attributes:
+        rows: The features as the model takes them, of the shape [count, features].
+        labels: The target of each row.
+        inputs: What the features stand for.
+    """
 
     rows: Tensor
     labels: Tensor

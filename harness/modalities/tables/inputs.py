@@ -55,10 +55,17 @@ class Column(Component):
 
 @INPUTS.register("table")
 class TableInput(Inputs):
-    """`count` rows of `num_features` real numbers, as the model takes them.
+    """What a server knows of a client's rows: `count` rows of `num_features` real numbers.
+
+    For a model and rows of your own, `num_features` is enough. The `inputs` of a message that was
+    captured in a federation also hold the table's encoding, so they can `encode` and `decode` rows.
 
     Args:
-        bounds: The least and the greatest value, each one number or one for each feature.
+        num_features: How many numbers the model takes for a row.
+        count: How many rows the client trained on. If it is left out, a captured message supplies
+            it, and otherwise it is 1.
+        bounds: The least and the greatest value, each one number or one for each feature. By
+            default the values are unbounded.
         columns: The table's own columns, in the order of the features that they became.
 
     Example:

@@ -51,6 +51,47 @@ def _is_table(value: Any) -> bool:
 class TextDataset(Dataset):
     """Texts, with a target each or for next-token prediction. Columns go by name or position.
 
+    It needs the extra `text`. Unless you set them, texts bring distilgpt2 with LoRA of rank 8,
+    three rounds, and Adam at 0.002 on batches of 16. A model that you name has LoRA only if you ask
+    for it, and without LoRA the default rate is 0.00005. If you change the optimizer, give its rate
+    too.
+
+    **Sources.** JSON Lines, a `.txt` file, a folder of `.txt` or `.md` files without images, and a
+    Hugging Face `Dataset`, `(train, test)` pair or `DatasetDict` are known as text. A CSV, TSV or
+    Parquet file or a DataFrame is a table unless you set `text`, or name this dataset. A file may
+    have up to 512 MiB, and a streaming dataset is not read.
+
+    A cell of a CSV or TSV loses the spaces around it, and its accents are composed (Unicode NFC).
+    JSON Lines keeps a text exactly. Plain text files have the columns `text` and `file`. In a
+    folder they also have `folder` and `subfolder`, the first two levels below it, which can be the
+    target or name the clients. A `DatasetDict`, or a folder that holds only `train` and
+    `validation` or `test`, brings its own test set, which is the validation split if there is one.
+
+    An example is one text, so join a pair of sentences into one column yourself. A long text is
+    cut, and not split into several examples. If any is cut, the run warns, and each round's line
+    has `truncated_texts` and `truncated_tokens` under `text`. Those counts come from clients'
+    texts, and no epsilon covers them.
+
+    **Training.** The model gets one int64 tensor [count, longest], padded on the right with -1, and
+    a Hugging Face model is given its attention mask from that.
+
+    - The `next-token` loss is the mean over a batch's tokens, as Hugging Face's is with
+      `labels=input_ids`. A text gets the tokenizer's end token if `max_length` leaves room.
+    - The server weights a client by its number of texts, and not of tokens.
+    - In each round, a client puts texts of like length in one batch, and takes the batches in
+      random order. A message's truth holds the texts in that order.
+    - The last round's `client_scores` rest on about 512 texts in all, or on up to 8 for each client
+      if that is more.
+    - DP-SGD draws each text independently, whatever its length, and clips the gradient of that
+      text's own mean loss. Its epsilon covers one text, and not all that one person wrote.
+
+    **What is refused.** Each message names the file and any row.
+
+    - An empty text, a missing target or column, and a tokenizer that cannot be loaded.
+    - Quotes that could make one row of several, until you set `quoted`. A TSV whose quotes do not
+      pair up is read as it stands, with its quotes as part of the texts.
+    - A CSV whose texts have commas and no quotes.
+
     Args:
         path: A CSV, TSV, JSON Lines, Parquet or text file, or a folder of text files.
         train: In place of `path`, a Hugging Face `Dataset` or a DataFrame.

@@ -19,11 +19,15 @@ from .tokenizing import load_tokenizer, tokenize
 
 @INPUTS.register("text")
 class TextInput(Inputs):
-    """`count` sequences of tokens, whose lengths are private.
+    """What a server knows of a client's texts: `count` sequences of tokens, of private lengths.
 
-    They are held as one int64 tensor [count, longest], padded on the right with -1.
+    They are held as one int64 tensor [count, longest], padded on the right with -1. The `inputs` of
+    a message that was captured in a federation name the tokenizer, so they can `encode` strings and
+    `decode` tokens.
 
     Args:
+        count: How many texts the client trained on. If it is left out, a captured message supplies
+            it, and otherwise it is 1.
         max_length: No sequence has more tokens.
         vocabulary: How many different tokens there are.
         tokenizer: Its name on the Hugging Face hub, or its folder.

@@ -18,10 +18,25 @@ from .settings import OptimizerSettings
 
 
 class OptimizerConfig(OptimizerSettings):
-    """An optimizer's name and settings. One that it cannot honour is refused.
+    """An optimizer's name and settings, for `build_optimizer` or a client's `training`.
 
-    Left unset, `learning_rate` is 0.1 for `simple` and `sgd`, 0.01 for `adagrad` and 0.001 for the
-    others, and `adam_beta1`, `adam_beta2` and `adam_epsilon` are 0.9, 0.999 and 1e-8.
+    A setting that the named optimizer cannot honour is refused, as is a negative or NaN rate.
+
+    Args:
+        optimizer: A name, in any letter case. `simple` is `SimpleOptimizer`. `sgd`, `adam`,
+            `adagrad`, `rmsprop` and `adamw` (also `adamw_torch` and `adamw_torch_fused`) are
+            torch's. `adamw_8bit`, `paged_adamw_8bit`, `paged_adamw` and `paged_adamw_32bit` are
+            bitsandbytes', and `adafactor` is transformers'. Those two libraries come with the extra
+            `optim`.
+        learning_rate: By default it is 0.1 for `simple` and `sgd`, 0.01 for `adagrad`, and 0.001
+            for the others.
+        weight_decay: For all but `simple`. It is 0 by default, for AdamW too. It is added to the
+            gradient in `sgd`, `adam`, `adagrad` and `rmsprop`, and shrinks the weights directly in
+            the AdamW family and `adafactor`.
+        adam_beta1: For Adam and the AdamW family. By default it is 0.9.
+        adam_beta2: Likewise, by default 0.999.
+        adam_epsilon: Likewise, by default 1e-8.
+        sgd_momentum: For `sgd`.
     """
 
     @model_validator(mode="before")
@@ -51,8 +66,29 @@ class OptimizerConfig(OptimizerSettings):
 def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Optimizer:
     """The optimizer that `config` names, over the parameters of `model` that are not frozen.
 
-    Biases and the weights of normalisation layers get no weight decay. Weights of float16 or
-    bfloat16 are stepped in float32.
+    The result is an ordinary `torch.optim.Optimizer`. These hold for every name:
+
+    - Biases get no weight decay, and nor do the parameters of a module with "Norm" in the name of
+      its class or of a base class.
+    - Sparse gradients work. `simple`, and `sgd` without decay, use them as they are, and the others
+      make them dense before the step.
+    - Weights of float16 or bfloat16 are stepped in float32 and then rounded. The result keeps a
+      float32 copy of each, so that small steps add up, and the named optimizer is its `inner`.
+    - A complex weight steps as two real ones, as in torch. `adafactor` and bitsandbytes' optimizers
+      refuse it.
+
+    torch's Adam and AdamW use fused kernels when all parameters are real, contiguous or
+    channels-last, and on a CPU, CUDA, MPS or XPU device. So move the model first.
+
+    bitsandbytes also steps on the CPU, where paging does nothing and it warns of that. If the
+    package `kernels` is installed, importing bitsandbytes can ask the Hugging Face hub for a kernel
+    that no optimizer uses. `kernels` is hidden during that import, so training contacts no host. If
+    you want that kernel, import bitsandbytes yourself first.
+
+    Each optimizer has a differentiable counterpart in `meta.optim`, its *twin*, with which an
+    attack replays a client's steps. A twin needs no extra. It takes the same steps up to rounding,
+    except that an 8-bit optimizer rounds the moments of tensors with 4,096 elements or more, and
+    its twin does not.
 
     Example:
         >>> model = torch.nn.Linear(2, 1)

@@ -15,6 +15,7 @@ class SimpleOptimizer(torch.optim.Optimizer):
         super().__init__(params, {"lr": lr})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters. A negative or infinite rate, weight decay and momentum are refused."""
         lr = param_group.get("lr", self.defaults["lr"])
         if not 0 <= lr < math.inf:
             raise ValueError(f"lr must be at least 0 and finite, not {lr}.")
@@ -25,6 +26,7 @@ class SimpleOptimizer(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Subtract each gradient times the rate, and return the loss of any `closure`."""
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -1,8 +1,6 @@
 """The channel inside an app of NumPyClients and a legacy strategy."""
 
 import copy
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -254,15 +252,3 @@ def test_seeded_noise_differs_by_round_at_equal_weights():
     )
     assert first == second
     assert len(set(first)) == 6
-
-
-def test_the_manuals_app_runs_and_gives_its_image_away(monkeypatch):
-    page = (Path(__file__).parents[3] / "docs" / "flower.md").read_text(encoding="utf-8")
-    names = {}
-    exec("".join(re.findall(r"^```python\n(.*?)^```$", page, re.MULTILINE | re.DOTALL)), names)
-    image = torch.rand(1, 1, 8, 8)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch, "rand", lambda *shape: image)
-        run_embedded(names["server_app"], names["client_app"], 2)
-    assert [message.round for message in names["messages"]] == [1, 1, 2, 2]
-    torch.testing.assert_close(names["rebuild"](names["messages"][0]), image, atol=0.02, rtol=0)

@@ -33,7 +33,30 @@ NEIGHBOURS = 10
 
 
 class GATClassifier(ClassifierMixin, BaseEstimator):
-    """Classify the nodes of a graph from their features and their neighbours'.
+    """A scikit-learn classifier for the nodes of a graph, by a graph attention network.
+
+    The defaults suit few labels and many redundant features, as in Cora. With few features or many
+    labels, lower both dropouts. Training computes only the two hops that reach the labelled nodes,
+    and holds features sparse if over 80% are zeros. The same `random_state` gives the same fit on
+    the same CPU and thread count, though perhaps not on a GPU. The global generators of Python,
+    NumPy and torch are left alone.
+
+    **Large graphs.** With several `parts`, it trains on `ClusterBatches`. An epoch is then many
+    steps, so lower `epochs`. Edges between batches are dropped in training. On a graph with no good
+    cut that is most of them, so raise `parts_per_batch` or lower `parts`. Prediction works a layer
+    at a time with all of each node's incoming edges, so it always equals the result on the whole
+    graph. The graph and its features must fit in memory, and prediction also holds a few hidden
+    states for each node on the device.
+
+    **Without a graph.** Without `adj`, `fit` builds a Euclidean nearest-neighbour graph and keeps
+    the training rows. `predict` lets each new row attend to its nearest training rows, so no row's
+    result depends on the others that are predicted with it, and scikit-learn's tools work as usual.
+    The search is exact, and slow for hundreds of thousands of wide rows. To cross-validate on a
+    given graph, use `OnGraph`.
+
+    A node has one label, and edge weights and features are not used. scikit-learn's own scorers,
+    such as "f1_macro", count -1 as a class, so give them labelled rows alone. The classifier passes
+    scikit-learn's estimator checks except `check_classifiers_classes`, which uses -1 as a class.
 
     Args:
         hidden: Units of one head in the first layer.
@@ -64,7 +87,8 @@ class GATClassifier(ClassifierMixin, BaseEstimator):
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
-        history_: A dict for each epoch, with its loss and accuracy.
+        history_: A dict for each epoch, with `epoch`, the `loss` and `accuracy` under dropout, and
+            any `validation_loss` and `validation_accuracy`.
         best_epoch_: The epoch whose weights were kept, counted from 1.
         normalized_: Whether rows are given the length 1.
         model_: The fitted `GAT`, in eval mode. It reads X as given, or its rows of length 1.
@@ -131,13 +155,25 @@ class GATClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, adj: Any = None, *, validation: Any = None) -> Self:
         """Train from fresh weights.
 
+        The rows of `X`, `y` and `adj` pair by position. A `y` whose pandas index holds the row
+        names of `X` in another order is refused.
+
         Args:
-            X: A row of features for each node: dense, sparse or a DataFrame.
-            y: Each node's label, with -1 or a missing value where it has none.
-            adj: A square matrix whose non-zero `adj[i, j]` lets j attend to i, or an edge index
-                of sources over targets. Without it, a kNN graph of X.
-            validation: A mask or the numbers of labelled nodes that choose the epoch to keep, and
-                whose labels are not trained on.
+            X: A row of features for each node, as an array, a SciPy sparse matrix, a DataFrame or a
+                tensor. NaN and infinity are refused.
+            y: Each node's label, as integers, strings or a Categorical. An unlabelled node has -1,
+                -100, None, NaN, `pd.NA` or a masked entry, or one of the texts "", "-1", "-1.0",
+                "-100", "nan", "NaN" and `"<NA>"`. "None", "NA" and "unknown" are classes.
+            adj: A square matrix (SciPy sparse, dense, torch sparse or `torch_sparse`), or an
+                integer edge index of the shape (2, edges) with sources over targets. A non-zero
+                `adj[i, j]` is an edge from i to j, and lets j attend to i. So transpose a matrix
+                whose row lists a node's neighbours, such as that of `kneighbors_graph` or PyG's
+                `adj_t`. A repeated edge counts once, and every node attends to itself. Weights are
+                not used, so a dense matrix of distances gets a warning. With two nodes, a 2 x 2
+                array is read as a matrix, with a warning if as an edge index it would be another
+                graph. Without `adj`, a nearest-neighbour graph of X is built.
+            validation: A mask or the numbers of labelled nodes whose labels are not trained on. The
+                epoch with the lowest loss on them is kept.
         """
         # A fit that fails must not leave the last model beside new feature names.
         self.__dict__.pop("model_", None)
@@ -174,7 +210,9 @@ class GATClassifier(ClassifierMixin, BaseEstimator):
     def predict_proba(self, X: Any, adj: Any = None) -> np.ndarray:
         """Each node's class probabilities, on the graph of the fit or on any other.
 
-        Without `adj`, each row attends to its nearest rows of a fit that had no `adj` either.
+        Without `adj`, each row attends to its nearest rows of a fit that had no `adj` either. After
+        a fit that had one, it warns, and uses a nearest-neighbour graph of `X`. A DataFrame with
+        the columns of the fit in another order is refused.
         """
         check_is_fitted(self)
         features = read_features(self, X, reset=False)

@@ -18,6 +18,11 @@ class OnGraph(ClassifierMixin, BaseEstimator):
     scikit-learn's tools then split the labels and leave the graph whole: a fit sees every node's
     features and edges, and the labels of its own nodes alone.
 
+    Args:
+        classifier: A `GATClassifier`. Search its settings as `classifier__heads` and so on.
+        features: A row for every node of the graph.
+        adj: The graph, as `GATClassifier.fit` takes it.
+
     Example:
         >>> from sklearn.model_selection import cross_val_score
         >>> X, y = np.eye(2).repeat(4, axis=0), np.arange(2).repeat(4)
@@ -51,10 +56,12 @@ class OnGraph(ClassifierMixin, BaseEstimator):
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """The class probabilities of the nodes whose numbers are `X`."""
         check_is_fitted(self, "_probabilities")
         return self._probabilities[self._nodes(X)]
 
     def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each node whose number is in `X`."""
         best = self.predict_proba(X).argmax(1)
         return self.classes_[best]
 

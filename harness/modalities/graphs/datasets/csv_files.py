@@ -20,6 +20,37 @@ _SUFFIXES = (".csv", ".tsv", ".txt")
 class GraphCSV(GraphDataset):
     """A table of nodes (id, label, perhaps a split, and features) and one of edges between ids.
 
+    These names of columns are known, in any letter case:
+
+    - A node's id, which is any text: `id`, `node_id`, `node`, `paper_id`, `name`, `index`, or a
+      first column with no name.
+    - Its label: `label`, `class`, `y`, `target`, `category` or `subject`.
+    - Its split: `split` or `set` with train, val and test, or the three columns `train_mask`,
+      `val_mask` and `test_mask`.
+    - Its features are all other columns. They hold numbers, true and false, or yes and no.
+    - The ends of an edge: `source` and `target`, `src` and `dst`, `from` and `to`, and the like.
+      Without a header, they are the first two columns.
+
+    The files may also end in `.tsv` or `.txt`, and commas, semicolons, tabs, bars and spaces all
+    separate. They may be UTF-8, UTF-16 or UTF-32 with a byte-order mark, or Windows-1252, with any
+    line ending, and have up to 512 MiB. Blank rows, comments, a title above the table and pandas'
+    index column are skipped. The ids `7`, `7.0` and `7.000e+00` are one node. An error names the
+    file, and the row as a spreadsheet numbers it.
+
+    Files that could mean two graphs are refused:
+
+    - If two columns could be the labels, as in `id,x,y,target`, set `label_column`.
+    - If a column holds row numbers or second ids, list it in `ignore_columns`.
+    - If a row of the nodes looks like totals or means, remove it. A real node passes once an edge
+      names it.
+    - If edges without a header have the shape of a 2 x E array, an adjacency matrix, an adjacency
+      list or a numbered list, save one edge a row under `source,target`.
+    - If the first row of the edges is `0,1`, which is also pandas' default header, put
+      `source,target` above it or in its place. Where the next rows carry on from it, as in a sorted
+      list, it is read as an edge, with a warning.
+
+    `GraphDataset` describes `normalise` and `labels`, and how a graph is federated.
+
     Args:
         path: A folder that holds nodes.csv and edges.csv.
         nodes: With `edges`, the two files, in place of `path`.
@@ -27,7 +58,8 @@ class GraphCSV(GraphDataset):
         id_column: The column of node ids, if it has no usual name.
         label_column: Likewise, that of the classes.
         ignore_columns: Columns of the nodes that are no features.
-        decimal: The decimal mark, where the numbers leave it in doubt.
+        decimal: The decimal mark. It is needed only where every comma could also mark thousands, as
+            in `1,250`.
         directed: Keep each edge's direction. Otherwise it runs both ways.
     """
 

@@ -31,6 +31,21 @@ _TEST_EVERY = 5
 class GraphSet(Dataset):
     """Whole graphs, each with a class or with numbers to predict.
 
+    A folder in the TU format has `NAME_A.txt`, `NAME_graph_indicator.txt` and
+    `NAME_graph_labels.txt`, in itself or in its `raw`. For a task without classes,
+    `NAME_graph_attributes.txt` holds the targets if it is there. The features of nodes and of edges
+    are their `_attributes.txt`, followed by their `_labels.txt` one-hot. Nodes with no features get
+    a 1 and the logarithm of one more than their degree. Edges are read as listed, so an undirected
+    one needs both directions.
+
+    A target is one whole number for `classification` and `binary`, one or more numbers for
+    `regression`, and a row of 0 and 1 for `multilabel`. A missing one is refused. The partition may
+    be `iid`, `dirichlet`, `shards` or lists of rows.
+
+    The defaults are the model `pooled-gat`, and 100 rounds of one full-batch SGD step at 0.01,
+    under `fedadam` with `eta` 0.02. A model of your own takes one PyG `Batch`. No attack rebuilds
+    whole graphs, which says nothing of their privacy.
+
     Args:
         path: A folder in the TU format.
         train: In place of `path`, a list or dataset of PyG `Data`, with the target in `y`.

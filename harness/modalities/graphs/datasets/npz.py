@@ -30,6 +30,20 @@ _MARKS_OF_A_GRAPH = (*_EDGES, *_ADJACENCY, "adjindptr")
 class GraphNumpyFile(GraphDataset):
     """Features, labels, edges and perhaps a split, under their usual names.
 
+    An `.npz` file is taken for a graph if it has edges or an adjacency matrix. Nothing in it is
+    unpickled. These names are known:
+
+    - Features: `x`, `features`, `node_features` or `attr_matrix`, or a CSR matrix as `attr_data`,
+      `attr_indices`, `attr_indptr` and `attr_shape`.
+    - Labels: `y`, `labels` or `node_labels`, as numbers, text or one-hot rows, and perhaps
+      `class_names`.
+    - Edges: `edge_index` or `edges` of the shape 2 x E or E x 2, a dense `adj`, or a CSR matrix as
+      `adj_data` and so on.
+    - Split: `train_mask`, `val_mask` and `test_mask`, or node numbers as `idx_train` and so on. Of
+      several splits in one array, the first is used.
+
+    `GraphDataset` describes `normalise` and `labels`, and how a graph is federated.
+
     Args:
         path: The file. A relative one is looked for here, then in the data folder.
         directed: Keep each edge's direction. Otherwise it runs both ways.

@@ -62,7 +62,12 @@ class _Planetoid(GraphDataset):
 
 @DATASETS.register("cora")
 class Cora(_Planetoid):
-    """2,708 papers with 1,433 words, in 7 classes."""
+    """2,708 papers with 1,433 words, in 7 classes.
+
+    It reads Planetoid's eight `ind.*` files from `Cora/raw` in the data folder, which may be
+    read-only, and downloads them if they are missing. They are pickles, so use only copies that you
+    trust. `GraphDataset` describes the settings, and how a graph is federated.
+    """
 
     title: ClassVar[str] = "Cora"
     has_binary_words: ClassVar[bool] = True
@@ -70,7 +75,10 @@ class Cora(_Planetoid):
 
 @DATASETS.register("citeseer")
 class CiteSeer(_Planetoid):
-    """3,327 papers with 3,703 words, in 6 classes."""
+    """3,327 papers with 3,703 words, in 6 classes.
+
+    It is read as `cora` is, from `CiteSeer/raw`.
+    """
 
     title: ClassVar[str] = "CiteSeer"
     has_binary_words: ClassVar[bool] = True
@@ -78,6 +86,9 @@ class CiteSeer(_Planetoid):
 
 @DATASETS.register("pubmed")
 class PubMed(_Planetoid):
-    """19,717 papers with 500 weighted words, in 3 classes."""
+    """19,717 papers with 500 weighted words, in 3 classes.
+
+    It is read as `cora` is, from `PubMed/raw`.
+    """
 
     title: ClassVar[str] = "PubMed"

@@ -38,11 +38,40 @@ class RawGraph:
 
 
 class GraphDataset(Dataset):
-    """A graph whose nodes are classified.
+    """A graph whose nodes are classified. Each client holds some nodes, and the edges among them.
+
+    **Reading.** Repeated edges are merged, and self loops are dropped, since the GAT adds its own.
+    Edge weights and attributes are not read, and a node has at most one label. A label that is
+    empty, -1, "NA", "NaN", "null" or "?" leaves its node unlabelled. A file with no split gets a
+    fixed one: a fifth of each class for validation, a fifth for testing, and the rest for training.
+    The whole graph must fit in memory, with dense features.
+
+    **Clients.** A client holds the features of its validation and test nodes, but never their
+    labels. Its examples are its training nodes: `max_examples`, batches and personalisation choose
+    among those, and keep the whole subgraph. It reports their number to the server, and takes no
+    part if it has none. The server scores the test nodes in one pass over the whole graph.
+
+    An edge is cut if no client holds both its ends, and its two directions count as one. Each
+    round's line has `edges`, `cut_edges`, `nodes`, `held_nodes` and `shared_nodes`.
+
+    DP-SGD gives no epsilon, since a node also shapes its neighbours' gradients. `clip` then `noise`
+    bounds what a client's messages reveal of its subgraph, with the other clients' data and the
+    partition held fixed.
+
+    **Defaults.** A graph brings the model `gat`, the partition `metis`, 50 rounds, and one
+    full-batch SGD step a round. An attack can replay that without the client's number of nodes,
+    which an Observation leaves out. The rest depends on the features, and was chosen on Cora's
+    validation nodes:
+
+    - For words as zeros and ones (`cora`, `citeseer` and `generated-graph`), clients use the rate 2
+      and the weight decay 0.001, under `fedavg`.
+    - For any other scale (`pubmed`, your files, or `normalise`), they use 0.1 and 0.0005, under
+      `fedadam` with `eta` 0.03 and `tau` 1e-9. With another strategy, tune the rate yourself.
 
     Args:
         normalise: Divide each node's features by the sum of their absolute values.
-        labels: Train on the "standard" split's labels, or on "all" outside validation and test.
+        labels: Train on the "standard" split's labels, or on "all" outside validation and test. On
+            Cora that is 140 or 1,208.
     """
 
     victim_defaults: ClassVar[Mapping[str, Any]] = {

@@ -17,6 +17,8 @@ from .inputs import GraphBatchInput
 class PooledGraphAttention(Architecture):
     """Graph attention layers, pooled over each graph's nodes.
 
+    Attention also sees the edges' features, and a linear head follows the pooling.
+
     Args:
         hidden: Units of one head. Each layer concatenates its heads.
         heads: Heads of each layer.

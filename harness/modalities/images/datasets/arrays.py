@@ -28,14 +28,26 @@ Part = tuple[np.ndarray, np.ndarray]
 
 
 class ArrayDataset(Dataset):
-    """Images that come as numbers.
+    """Images that come as numbers, in an `.npz` file or a torch dataset.
+
+    The arrays may be NHW, NHWC or NCHW. Where one could mean two things, loading stops and asks for
+    one of the settings below.
+
+    A label is a whole number from 0 to 99,999, a string or a one-hot row. Numbers are kept, so the
+    labels 1 to 5 make six classes. Without a test part, every fifth example of each class is set
+    aside as one. With the task `regression` or `multilabel`, a label is a real number or a row of
+    them, and the fifth is drawn at random.
 
     Args:
-        layout: Where the channels are. By default, on the one axis that has 1 or 3.
-        shape: (channels, height, width), for images that are flat rows.
-        white: The value of a white pixel. By default 255 for bytes and 1 for floats.
-        mean: With `std`, how the model's inputs are normalised. Floats are taken to be normalised
-            so already, unless `white` is given.
+        layout: "nchw" or "nhwc". It is needed if both or neither of the two axes has 1 or 3
+            entries.
+        shape: The (channels, height, width) of images that are flat rows.
+        white: The value of a white pixel. It is needed unless the values are floats in [0, 1],
+            bytes that pass 16, or numbers from 0 that peak at 255.
+        mean: With `std`, how the model's inputs are normalised, as one number or one for each
+            channel. Both are 0.5 by default. If you give them, bytes are normalised for you, and
+            floats are taken to be normalised already. Add `white=1` to have floats in [0, 1]
+            normalised too.
         std: See `mean`.
     """
 

@@ -48,6 +48,11 @@ class Photos(Dataset):
     """600 crops of six photographs, each labelled by its photograph.
 
     Training and test crops overlap, so accuracy here shows that training runs, and no more.
+
+    The photographs come with scikit-learn and scikit-image, so nothing is downloaded.
+
+    Args:
+        size: The side of each colour crop, in pixels.
     """
 
     size: PositiveInt = 32

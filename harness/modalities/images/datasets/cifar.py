@@ -38,14 +38,21 @@ class _CIFAR(Dataset):
 
 @DATASETS.register("cifar10")
 class CIFAR10(_CIFAR):
-    """60,000 colour pictures of 32x32 pixels, in 10 classes."""
+    """60,000 colour pictures of 32x32 pixels, in 10 classes.
+
+    It is downloaded if missing. Without a network, put `cifar-10-python.tar.gz` in the data folder.
+    """
 
     torchvision_name: ClassVar[str] = "CIFAR10"
 
 
 @DATASETS.register("cifar100")
 class CIFAR100(_CIFAR):
-    """60,000 colour pictures of 32x32 pixels, in 100 classes."""
+    """60,000 colour pictures of 32x32 pixels, in 100 classes.
+
+    It is downloaded if missing. Without a network, put `cifar-100-python.tar.gz` in the data
+    folder.
+    """
 
     torchvision_name: ClassVar[str] = "CIFAR100"
 

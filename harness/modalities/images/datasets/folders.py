@@ -20,11 +20,26 @@ from .files import entries, image_files, is_image, plain_text, read_images
 class ImageFolder(Dataset):
     """Images in `path/CLASS/`, or in `path/train/CLASS/` and `path/test/CLASS/`.
 
+    Without `test/`, the folder `val/` is the test set, and without either, every fifth image of
+    each class is. The files are read as follows:
+
+    - Images of mixed sizes are scaled, and cropped about their centre.
+    - They are read in colour, unless every one is grey.
+    - CMYK, colour profiles, 16 bits, EXIF rotation and transparency are read as a viewer shows
+      them, over white. A file may have up to 100 million pixels.
+    - 16-bit files whose values all stay below 16,384, and floats outside [0, 1], are refused until
+      you give `white`. Colour files must use all 16 bits.
+    - Hidden files, `Thumbs.db` and other files that are no images are passed over.
+    - Folders inside a class folder belong to that class. A folder called `train` that holds images
+      directly is a class. Names that differ only in how accents are stored are one class.
+    - An image beside the class folders, an empty class, an unreadable image and a class whose name
+      is not UTF-8 are refused by name.
+
     Args:
         path: The folder. A relative one is looked for here, then in the data folder.
-        size: The side of the square that images are scaled and cropped to. By default they take
-            the commonest size.
-        white: The value of a white pixel, in files of more than 8 bits.
+        size: The side of the square that images are scaled and cropped to. By default they take the
+            commonest size.
+        white: The value of a white pixel in files of more than 8 bits, such as 4095 for 12 bits.
         layout: Where clients' folders are, if there are any. The partition "folder" sets it.
     """
 

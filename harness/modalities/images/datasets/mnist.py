@@ -54,7 +54,11 @@ class _IdxDataset(Dataset):
 
 @DATASETS.register("mnist")
 class MNIST(_IdxDataset):
-    """70,000 handwritten digits of 28x28 pixels."""
+    """70,000 handwritten digits of 28x28 pixels.
+
+    It is downloaded if missing. Without a network, put `{train,t10k}-images-idx3-ubyte.gz` and
+    `{train,t10k}-labels-idx1-ubyte.gz`, packed or not, in `MNIST/raw/` in the data folder.
+    """
 
     torchvision_name: ClassVar[str] = "MNIST"
     class_names: ClassVar[tuple[str, ...]] = tuple("0123456789")
@@ -64,7 +68,11 @@ class MNIST(_IdxDataset):
 
 @DATASETS.register("fashion-mnist")
 class FashionMNIST(_IdxDataset):
-    """70,000 grey pictures of clothes, of 28x28 pixels."""
+    """70,000 grey pictures of clothes, of 28x28 pixels.
+
+    It is downloaded if missing. Without a network, put its four files, which are named as those of
+    `mnist`, in `FashionMNIST/raw/` in the data folder.
+    """
 
     torchvision_name: ClassVar[str] = "FashionMNIST"
     class_names: ClassVar[tuple[str, ...]] = (

@@ -18,7 +18,17 @@ from .arrays import ArrayDataset
 class NumpyFile(ArrayDataset):
     """Arrays with names such as x and y, or x_train, y_train, x_test and y_test.
 
-    Flat rows are a table, unless a setting for images, such as `shape`, says otherwise.
+    These names are known, in any letter case:
+
+    - Images: `x`, `images`, `image`, `imgs`, `data`, `inputs` or `arr_0`.
+    - Labels: `y`, `labels`, `label`, `targets`, `target` or `arr_1`.
+    - Parts: those, with `train`, `test` or `val` before or after. If there is a test part, a
+      validation part is not read.
+    - Class names, which are optional: `classes`, `class_names`, `label_names` or `target_names`.
+
+    Arrays of Python objects are refused, since reading them could run code. Flat rows are a table,
+    unless a setting for images, such as `shape`, says otherwise. `ArrayDataset` describes the
+    labels and the settings `layout`, `shape`, `white`, `mean` and `std`.
 
     Args:
         path: The file. A relative one is looked for here, then in the data folder.

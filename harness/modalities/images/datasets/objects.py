@@ -24,6 +24,11 @@ from .files import MAX_SET_BYTES, as_shown, to_tensor
 class TorchDataset(ArrayDataset):
     """torch datasets of (image, label) pairs. Each is read once, so a random transform is fixed.
 
+    Pass a `Dataset`, an `IterableDataset` or a `(train, test)` pair as `dataset=`. An example may
+    also be a dict with the keys "image" and "label". Images are PIL images, tensors or arrays of
+    one size, and class names come from `.classes`. `ArrayDataset` describes the labels and the
+    settings `layout`, `shape`, `white`, `mean` and `std`.
+
     Args:
         train: The examples that clients share.
         test: By default, every fifth example of each class in `train`.

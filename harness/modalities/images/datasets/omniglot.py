@@ -25,7 +25,15 @@ _DRAWINGS = 1623 * 20
 
 @DATASETS.register("omniglot")
 class Omniglot(Dataset):
-    """Every character is a class, and every fifth drawing of it a test example."""
+    """32,460 grey drawings of 1,623 handwritten characters.
+
+    Every character is a class, and every fifth drawing of it a test example. It is downloaded if
+    missing. Without a network, put `images_background/` and `images_evaluation/` in `omniglot-py/`
+    in the data folder.
+
+    Args:
+        size: The side that drawings are scaled to, in pixels.
+    """
 
     size: PositiveInt = 28
 

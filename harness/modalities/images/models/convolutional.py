@@ -33,6 +33,10 @@ class ConvNet(ImageArchitecture):
     """Four 3x3 convolutions of 1, 2, 2 and 4 times `width` channels, each with a norm and ReLU.
 
     2x2 max pooling follows the second and the fourth, then one linear layer.
+
+    Args:
+        width: The channels of the first convolution.
+        norm: "batch" for BatchNorm, "group" for GroupNorm, which DP-SGD can train, or "none".
     """
 
     width: PositiveInt = 16

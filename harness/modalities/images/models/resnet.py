@@ -60,20 +60,30 @@ class _ResNet(ImageArchitecture):
 
 @MODELS.register("resnet20")
 class ResNet20(_ResNet):
-    """Three stages of three residual blocks, of 1, 2 and 4 times `width` channels."""
+    """Three stages of three residual blocks, of 1, 2 and 4 times `width` channels.
+
+    It is the CIFAR ResNet of He et al. (2016), whose shortcuts have no weights. `norm` is "batch",
+    "group" or "none".
+    """
 
     blocks_per_stage: ClassVar[int] = 3
 
 
 @MODELS.register("resnet32")
 class ResNet32(_ResNet):
-    """Three stages of five residual blocks, of 1, 2 and 4 times `width` channels."""
+    """Three stages of five residual blocks, of 1, 2 and 4 times `width` channels.
+
+    It is a deeper `resnet20`, with the same settings.
+    """
 
     blocks_per_stage: ClassVar[int] = 5
 
 
 @MODELS.register("resnet56")
 class ResNet56(_ResNet):
-    """Three stages of nine residual blocks, of 1, 2 and 4 times `width` channels."""
+    """Three stages of nine residual blocks, of 1, 2 and 4 times `width` channels.
+
+    It is a deeper `resnet20`, with the same settings.
+    """
 
     blocks_per_stage: ClassVar[int] = 9

@@ -13,9 +13,16 @@ from .architecture import ImageArchitecture
 
 @MODELS.register("vit")
 class ViT(ImageArchitecture):
-    """Pre-norm blocks on a class token and square patches, with learnt position embeddings.
+    """A Vision Transformer (Dosovitskiy et al., 2021), at a size for small images.
 
-    The width and the heads are ViT-Tiny's. An image is padded with zeros to whole patches.
+    It has pre-norm blocks, a class token and learnt position embeddings. An image is padded with
+    zeros to whole patches.
+
+    Args:
+        patch: The side of a square patch, in pixels.
+        width: The size of each token's embedding. The default is ViT-Tiny's.
+        depth: The number of blocks.
+        heads: The attention heads of each block. They must divide `width`.
     """
 
     patch: PositiveInt = 4

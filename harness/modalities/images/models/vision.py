@@ -21,6 +21,9 @@ class Torchvision(ImageArchitecture):
     """A torchvision classifier such as resnet18, which may also be named directly.
 
     Its head fits the classes, and its first convolution the channels. Nothing is downloaded.
+
+    It starts untrained, and has no auxiliary heads. It keeps its strides, so some networks need
+    large images.
     """
 
     network: str
