@@ -68,7 +68,14 @@ class ProtoMAML(Algorithm):
     learner = meta.ProtoMAML
     needs_classes = True
     defaults_by_model: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "gat": {"model": {"head": "linear"}},
+        "gat": {
+            "model": {"head": "linear"},
+            "algorithm": {"temperature": 0.1},
+            "steps": 5,
+            "inner_lr": 0.1,
+            "iterations": 50,
+            "outer_lr": 0.001,
+        },
         # Squared distances between features of length 24 run to a thousand.
         "conv4": {"algorithm": {"temperature": 64.0}},
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from harness.core.kernels import repeatable_kernels
 from harness.core.storage import (
     FORMAT_VERSION,
     START_AGAIN,
@@ -27,6 +28,7 @@ from .training import Training
 _CHECKPOINT = "checkpoint/training.safetensors"
 
 
+@repeatable_kernels()
 def meta_train(
     config: MamlConfig,
     out: str | PathLike[str],
