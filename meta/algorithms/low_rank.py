@@ -5,6 +5,7 @@ So after any steps it maps `x` to `x Wᵀ + b - lr (x Xᵀ + 1) G`, with a row o
 example of each step. Where those are few, they are cheaper to keep than the adapted weights.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +45,8 @@ class LowRankSGD:
             return None
         if type(optimizer) is not SGD or not isinstance(optimizer.lr, int | float):
             return None
-        if not (is_off(optimizer.momentum) and is_off(optimizer.weight_decay)):
+        decay = optimizer.weight_decay
+        if isinstance(decay, Mapping) or not (is_off(decay) and is_off(optimizer.momentum)):
             return None
         chain = as_chain(task.model, {})
         if not chain or not all(type(x) is tuple or type(x) in _ELEMENTWISE for x in chain):
