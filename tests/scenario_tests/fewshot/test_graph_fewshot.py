@@ -38,6 +38,15 @@ def numbered(tmp_path):
     return graph, NodeEpisodes(graph, split_classes(members, 2, 2, 0), TaskShape(2, 3, 4, 5))
 
 
+def in_float64(config):
+    experiment = Experiment(config)
+    tasks = experiment.tasks
+    graph = replace(tasks._graph, features=tasks._graph.features.double())
+    experiment.tasks = NodeEpisodes(graph, tasks._classes, config.task_shape)
+    experiment.learner.double()
+    return experiment
+
+
 def nodes_of(inputs):
     return inputs.x[inputs.nodes, 0].long()
 
@@ -76,7 +85,7 @@ def test_a_batch_of_tasks_has_the_meta_gradient_of_a_loop_through_pyg(algorithm,
     config = small(
         dataset=dataset, algorithm=algorithm, steps=2, inner_lr=0.5, model={"dropout": 0}
     )
-    batched, looped = Experiment(config), Experiment(config)
+    batched, looped = in_float64(config), in_float64(config)
     with torch.no_grad():  # A head of zeros would hide its attention.
         for weight in batched.learner.model.head.parameters():
             weight.normal_(std=0.3)
@@ -89,7 +98,7 @@ def test_a_batch_of_tasks_has_the_meta_gradient_of_a_loop_through_pyg(algorithm,
     assert (batched.batch("train", 1, 0)[0][0].columns is None) == (words == 70)
     assert batched.learner.model.encoder.lin.weight.grad.any()
     ours, theirs = ({n: p.grad for n, p in e.learner.named_parameters()} for e in (batched, looped))
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("head", ["attention", "linear"])
