@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
     from torch.nn.modules.dropout import _DropoutNd
 
-    BatchNorm, NormBase, DropoutBase = _BatchNorm, _NormBase, _DropoutNd
+    BatchNorm = _BatchNorm
+    NormBase = _NormBase
+    DropoutBase = _DropoutNd
 else:
     _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
     _INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
