@@ -36,11 +36,22 @@ Source = Mapping[str, Tensor] | bytes | str | PathLike[str]
 
 
 class Compressor(Stage):
-    """Turns named tensors into fewer bytes, and back.
+    """The base class of compressors, which turn named tensors into fewer bytes, and back.
 
-    A subclass writes `encode` and `decode` for one floating-point tensor, and lists the parts that
-    `encode` returns in `compression_param_names`. Part `p` of tensor `t` travels as `t:p`, beside
-    `t:like`. Integer and empty tensors travel as they are.
+    Tensors of float16, bfloat16, float32 and float64 are compressed, and come back in their own
+    dtype. Empty tensors and other dtypes, such as BatchNorm's counter, travel as they are.
+    `decompress_from_state_dict` and `decompress_module_from_state_dict` are named as in the
+    compressed-tensors library.
+
+    A subclass writes `encode` and `decode` for one floating-point tensor, lists the parts that
+    `encode` returns in `compression_param_names`, and is registered in `COMPRESSORS`. Its typed
+    fields are its settings. They travel in the payload, so draw randomness from `generator`, and
+    never from a seed among them.
+
+    It may also write `check`, to refuse bad parts with `encoded.expect(part, shape, dtype)`.
+    Without that, an error in `decode` still becomes a `PayloadError`. `imitate` gives an attacker a
+    differentiable *stand-in* for the compression, made from the payload alone. Its default is the
+    identity, with which an attack knows nothing of the compressor.
     """
 
     compression_param_names: ClassVar[tuple[str, ...]] = ()
@@ -287,6 +298,7 @@ def _only_encoded(contents: Contents) -> dict[str, Encoded]:
 
 
 COMPRESSORS: Registry[Compressor] = Registry("compressor", Compressor)
+"""The compressors, by the names that the settings `compressor` and `downlink` take."""
 
 
 def build_compressor(name: str, /, **options: Any) -> Compressor:

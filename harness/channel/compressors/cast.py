@@ -19,7 +19,11 @@ _TORCH_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
 
 @COMPRESSORS.register("cast")
 class Cast(Compressor):
-    """Every value, rounded to `dtype`. One that overflows it (65,504 for fp16) is refused."""
+    """Every value, rounded to `dtype`. One that overflows it (65,504 for fp16) is refused.
+
+    It sends the part `values`, in the tensor's shape. An attacker imitates it by rounding, with the
+    gradient passed straight through.
+    """
 
     dtype: Literal["fp16", "bf16"] = "fp16"
 

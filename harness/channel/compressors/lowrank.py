@@ -19,6 +19,10 @@ class LowRank(Compressor):
     A tensor is a matrix of its first dimension by the rest. One with fewer than two dimensions,
     or whose factors would be no smaller than itself, travels as it is.
 
+    It sends the parts `basis` (rows by rank, orthonormal) and `coefficients` (rank by columns), in
+    float64 for a float64 tensor and otherwise in float32. An attacker imitates it by projecting
+    onto the received basis.
+
     Args:
         rank: How many directions.
         iterations: More of them come closer to the truncated SVD.

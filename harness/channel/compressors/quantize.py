@@ -25,6 +25,14 @@ _SLACK = 1e-3
 class Quantize(Compressor):
     """Rounds to `2**bits` evenly spaced levels, from each bucket's least value to its greatest.
 
+    It sends the parts `codes` (uint8, with the levels packed end to end, least significant bit
+    first) and `bounds` (a row of the least and greatest value for each bucket). An attacker
+    imitates it by rounding to the received grid, with the gradient passed straight through. A value
+    that could have been rounded to the received level gets that level.
+
+    With one bit, every value moves to an end of its bucket, so the error can exceed the input.
+    Error feedback would diverge and is refused: use `sign`, or two bits or more.
+
     Args:
         bits: From 1 to 8.
         stochastic: Round up or down at random, so that the mean is the value itself.

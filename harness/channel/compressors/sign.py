@@ -21,6 +21,10 @@ class Sign(Compressor):
     """Each value's sign, times its tensor's mean magnitude. Zero counts as positive.
 
     That scale is the one of least squared error, so error feedback stays bounded.
+
+    It sends the parts `signs` (one bit a value, least significant first, set for negative) and
+    `scale` (float64 for a float64 tensor, and otherwise float32). An attacker imitates it by the
+    received signs at its guess's mean magnitude, less a penalty on each entry of the wrong sign.
     """
 
     compression_param_names = ("signs", "scale")

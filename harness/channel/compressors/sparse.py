@@ -98,7 +98,17 @@ class Sparse(Compressor):
 
 @COMPRESSORS.register("topk")
 class TopK(Sparse):
-    """The share `ratio` of entries that are largest in magnitude. Of equals, the first are kept."""
+    """The share `ratio` of entries that are largest in magnitude. Of equals, the first are kept.
+
+    It sends the parts `values`, in row-major order, and `gaps`, which says how many entries are
+    skipped before each. Gaps are uint8 or uint16, whichever is shorter. The dtype's largest number
+    skips that many entries and marks none, so a position cannot repeat. An attacker imitates it by
+    the received mask.
+
+    Args:
+        ratio: It keeps `ceil(ratio * n)` of `n` entries.
+        per_tensor: Choose within each tensor, instead of over all tensors together.
+    """
 
     def distortion(self) -> Distortion:
         return Distortion(masked=True, keeps_largest=True)
@@ -117,7 +127,17 @@ class TopK(Sparse):
 
 @COMPRESSORS.register("randk")
 class RandK(Sparse):
-    """A random share `ratio` of entries. `unbiased` scales them so that the mean is the update."""
+    """A random share `ratio` of entries. `unbiased` scales them so that the mean is the update.
+
+    It sends the same parts as `topk`. An attacker imitates it by the received mask, times any gain.
+
+    Args:
+        ratio: It keeps `k = ceil(ratio * n)` of `n` entries.
+        per_tensor: Choose within each tensor, instead of over all tensors together.
+        unbiased: Multiply the kept entries by `n / k`. Under error feedback, that multiplies the
+            residual's expected square by `1 / ratio - 1` in each round, so a ratio of 0.5 or less
+            is then refused.
+    """
 
     unbiased: bool = False
 
