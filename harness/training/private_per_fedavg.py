@@ -26,6 +26,9 @@ class PrivatePerFedAvg(DPSGD):
     Clipping only the result would bound nothing, since one example of the adaptation changes all
     the others' gradients. So each gradient and each product with the Hessian is a step of DP-SGD,
     with its own Poisson sample, clipping and noise, and the accountant counts them all.
+
+    The strategy `per-fedavg` chooses this rule under `dp-sgd`, and the settings are those of the
+    two.
     """
 
     inner_lr: PositiveFloat = 0.05

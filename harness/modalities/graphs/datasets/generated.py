@@ -22,6 +22,8 @@ class GeneratedGraph(GraphDataset):
 
     A fifth of each class is for training, a fifth for validation and two fifths for testing.
 
+    `GraphDataset` describes `normalise` and `labels`, and how a graph is federated.
+
     Args:
         size: The number of nodes.
         classes: They are equally large.
