@@ -26,6 +26,8 @@ from .state import same_values
 
 # A small convolutional network makes some 64 activations of each, in float32.
 _BYTES_PER_INPUT_NUMBER = 64 * 4
+# Our own models can be sized on the meta device. A pretrained one loads real weights.
+_BUILT_ON_ANY_DEVICE = ("harness.models.", "harness.modalities.")
 
 
 class Architecture(Component):
@@ -36,7 +38,7 @@ class Architecture(Component):
     `model="file.py:factory"` is enough.
 
     Each layer is held against the memory limit before its weights are allocated, and so is one
-    example's input.
+    example's input. So is the whole of a built-in model that is not pretrained.
     """
 
     runs_user_code: ClassVar[bool] = False
@@ -138,7 +140,7 @@ class Blueprint(Component):
         sizes = [*size_settings(self.architecture), f"the input's shape ({shape})"]
         sizes += ["the defences' sizes"] if self.defences else []
         remedy = f"Lower {', '.join(sizes)} or the number of classes ({self.classes})."
-        is_ours = type(self.architecture).__module__.startswith(f"{__package__}.")
+        is_ours = type(self.architecture).__module__.startswith(_BUILT_ON_ANY_DEVICE)
         rehearse = is_ours and not self.architecture.runs_user_code
         return build_within_memory(seeded, remedy, rehearse=rehearse)
 

@@ -23,6 +23,7 @@ def _limit(monkeypatch):
         ({"name": "mlp", "widths": [10**9]}, SMALL, 10, r"model.widths \(1000000000\)"),
         ({"name": "mlp", "widths": [10**30]}, SMALL, 10, "model.widths"),
         ({"name": "mlp", "widths": [2000] * 100}, SMALL, 10, "model.widths"),
+        ({"name": "resnet56", "width": 256}, SMALL, 10, "model.width"),  # Each layer would fit.
         *(
             ({"name": name, "width": 10**9}, SMALL, 10, r"model.width \(1000000000\)")
             for name in ("cnn", "convnet", "resnet20")
