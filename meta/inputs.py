@@ -13,6 +13,7 @@ from .params import Params
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_MAPPINGS = {"dict", "Dict", "Mapping", "MutableMapping", "OrderedDict", "BatchEncoding"}
 
 
 def forward_on(
@@ -33,14 +34,22 @@ def forward_on(
         return functional_forward(model, params, *inputs, buffers=buffers)
     if "buffers" in inputs:
         raise ValueError("An input cannot be named 'buffers'. Give the inputs as a tuple.")
-    return functional_forward(model, params, buffers=buffers, **inputs)
+    try:
+        return functional_forward(model, params, buffers=buffers, **inputs)
+    except (TypeError, AttributeError, IndexError) as error:
+        error.add_note(
+            f"The model got the inputs {list(inputs)} as keywords. To get them as one argument, "
+            "annotate the first parameter of forward() as a dict."
+        )
+        raise
 
 
 def is_unpacked(model: nn.Module, inputs: Any) -> bool:
     """Whether the model is called as `model(**inputs)` or `model(*inputs)`.
 
     A forward that can take the container as its one argument gets it whole, unless the keys are
-    the names of its several parameters, or it declares that it takes a tensor first.
+    the names of its several parameters, or it declares that it takes a tensor first. One that
+    declares that it takes a dict first gets a dict whole, whatever the keys.
     """
     if not isinstance(inputs, Mapping | tuple | list) or (signature := _signature(model)) is None:
         return False
@@ -49,11 +58,14 @@ def is_unpacked(model: nn.Module, inputs: Any) -> bool:
     parameters = signature.parameters
     if len(parameters) == 1:
         return False
+    first = next(iter(parameters.values()))
     if isinstance(inputs, Mapping):
+        takes_mapping = first.kind in _POSITIONAL and _words_in(first.annotation) & _MAPPINGS
+        if takes_mapping and not isinstance(inputs.get(first.name), Mapping):
+            return False
         names_one = any(p.name in inputs for p in parameters.values() if p.kind not in _VARIADIC)
         all_words = all(isinstance(key, str) for key in inputs)
         return names_one and all_words and _accepts(signature, **inputs)
-    first = next(iter(parameters.values()))
     return (
         first.kind in _POSITIONAL and _is_tensor(first.annotation) and _accepts(signature, *inputs)
     )
@@ -78,10 +90,15 @@ def _accepts(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool
     return True
 
 
-def _is_tensor(annotation: Any) -> bool:
-    """Whether it allows only tensors and None. It may be a string, so it is read as text."""
+def _words_in(annotation: Any) -> set[str]:
+    """An annotation may be a string, so it is read as text."""
     text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
-    words = set(re.findall(r"\w+", text)) - {"torch", "typing", "Optional", "Union", "None"}
+    return set(re.findall(r"\w+", text))
+
+
+def _is_tensor(annotation: Any) -> bool:
+    """Whether it allows only tensors and None."""
+    words = _words_in(annotation) - {"torch", "typing", "Optional", "Union", "None"}
     return bool(words) and all(
         re.fullmatch(r"(Float|Double|Long|Int|Bool)?Tensor", w) for w in words
     )

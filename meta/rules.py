@@ -5,6 +5,7 @@ A rule's result can itself be differentiated exactly when autograd is on at the 
 """
 
 from collections.abc import Callable
+from functools import cached_property
 from itertools import repeat
 
 import torch
@@ -69,13 +70,13 @@ class LossGradient:
         self._fixed = {name for name, parameter in named if not parameter.requires_grad}
         self._fixed |= {name for name, _ in model.named_buffers(remove_duplicate=False)}
 
-    @property
+    @cached_property  # Not a property, so that a subclass can assign it.
     def model(self) -> nn.Module:
         return self.monkey.net
 
     def loss(self, params: Params, batch: Batch) -> Tensor:
         inputs, targets = batch
-        return self.loss_fn(forward_on(self.model, params, inputs, self.buffers), targets)
+        return self.loss_fn(forward_on(self.monkey.net, params, inputs, self.buffers), targets)
 
     def trainable(self, params: Params) -> Params:
         return {name: value for name, value in params.items() if name not in self._fixed}
@@ -111,7 +112,7 @@ class MAMLGradient:
         self.steps = steps
         self.first_order = first_order
 
-    @property
+    @cached_property
     def model(self) -> nn.Module:
         return self.inner.model
 

@@ -16,6 +16,9 @@ _ADAPTER_NAME = re.compile(
     r"|(^|\.)prompt_encoder\.",
     re.IGNORECASE,
 )
+# In a class such as LoRALinear, the factors' own names often leave that word out.
+_LORA_CLASS = re.compile("LoRA|LORA|Lora")
+_FACTOR_NAMES = "A", "B", "a", "b", "up", "down"
 
 
 class ANIL(MAML):
@@ -88,15 +91,19 @@ def _default_head(model: nn.Module) -> list[str]:
 
 
 def _adapter_parameters(model: nn.Module) -> set[int]:
-    # Each of peft's layers lists its adapters. A copy of a whole module is listed among them.
     listed = tuple(
         f"{prefix}.{part}.".lstrip(".")
         for prefix, layer in model.named_modules()
-        for part in getattr(layer, "adapter_layer_names", ())
-        if part != "modules_to_save"
+        for part in _adapter_parts(layer)
     )
     named = model.named_parameters(remove_duplicate=False)
     return {id(p) for n, p in named if f"{n}.".startswith(listed) or _ADAPTER_NAME.search(n)}
+
+
+def _adapter_parts(layer: nn.Module) -> list[str]:
+    # Each of peft's layers lists its adapters. A copy of a whole module is listed among them.
+    listed = [x for x in getattr(layer, "adapter_layer_names", ()) if x != "modules_to_save"]
+    return [*listed, *_FACTOR_NAMES] if _LORA_CLASS.search(type(layer).__name__) else listed
 
 
 def _layer_of(name: str) -> str:

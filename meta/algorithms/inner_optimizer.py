@@ -1,13 +1,12 @@
 """An algorithm's `inner` argument: the optimizer that it names, and which settings it learns."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from .. import optim
+from ..forward.tensors import graph_nodes
 from .tasks import tensors_of
 
 Inner = Callable[..., optim.Optimizer]
@@ -60,12 +59,5 @@ def require_learnable_settings(
 
 def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:
     """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
-    waiting: list[Any] = [
-        get_gradient_edge(tensor).node for tensor in tensors if tensor.requires_grad
-    ]
-    seen = set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    leaves = {tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
+    return leaves | {node.variable for node in graph_nodes(tensors) if hasattr(node, "variable")}

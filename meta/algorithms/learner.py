@@ -284,6 +284,8 @@ def _has_unset_statistics(layer: nn.Module) -> bool:
 
 def _trainable(root: nn.Module) -> Params:
     """Those of `named_parameters()` that require a gradient, in a third of its time."""
+    if type(root).named_parameters is not nn.Module.named_parameters:
+        return {name: p for name, p in root.named_parameters() if p.requires_grad}
     found: Params = {}
     seen: set[int] = set()
 

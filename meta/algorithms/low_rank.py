@@ -43,6 +43,8 @@ class LowRankSGD:
         support, query = task.chunk.support[0], task.chunk.query[0]
         if not (task.chunk.stacked and _are_rows(support) and _are_rows(query)):
             return None
+        if type(task) is not TaskLoss:
+            return None
         if type(optimizer) is not SGD or not isinstance(optimizer.lr, int | float):
             return None
         decay = optimizer.weight_decay
@@ -69,7 +71,9 @@ class LowRankSGD:
         inputs, targets = self.task.chunk.support
         for _ in range(self.steps):
             outputs, seen = self._forward(inputs, factors)
-            loss, results = self.task.loss_of(outputs, targets), [y for _, y in seen.values()]
+            # The loss may write to the outputs, which are also the last layer's result.
+            loss = self.task.loss_of(outputs.clone(), targets)
+            results = [y for _, y in seen.values()]
             slopes = torch.autograd.grad(loss, results, create_graph=not first_order)
             for (place, (x, _)), slope in zip(seen.items(), slopes, strict=True):
                 x = x.detach() if first_order else x

@@ -5,7 +5,7 @@ from typing import Unpack
 import torch
 from torch import nn
 
-from ..params import LossFunction
+from ..params import LossFunction, Params
 from .learner import MetaLearner, Options, Outcome
 from .low_rank import LowRankSGD
 from .task_loss import TaskLoss
@@ -48,17 +48,22 @@ class MAML(MetaLearner):
         return not self.first_order
 
     def _outcome(self, task: TaskLoss) -> Outcome:
-        # A compiled step is tuned for the general form.
-        if self._compiled is None and (
-            low_rank := LowRankSGD.of(task, self._start(), self._optimizer(), self.steps)
-        ):
+        if low_rank := self._low_rank(task):
             loss = low_rank.query_loss(self.first_order)
             return Outcome(loss, loss)
         with torch.set_grad_enabled(not self.first_order):
             adapted = self._adapted(task, self.steps)
+        return self._on_queries(task, self._start(), adapted)
+
+    def _on_queries(self, task: TaskLoss, start: Params, adapted: Params) -> Outcome:
         if self.first_order:
             # Adding a zero that depends on the start hands the query gradient straight back to it.
-            start = self._start()
             adapted = {n: adapted[n].detach() + (p - p.detach()) for n, p in start.items()}
         loss = task.query_loss(adapted)
         return Outcome(loss, loss)
+
+    def _low_rank(self, task: TaskLoss) -> LowRankSGD | None:
+        # A compiled step is tuned for the general form, and a subclass may adapt in its own way.
+        if self._compiled is not None or type(self)._adapted is not MetaLearner._adapted:
+            return None
+        return LowRankSGD.of(task, self._start(), self._optimizer(), self.steps)

@@ -81,10 +81,7 @@ class ProtoMAML(MAML):
         start = self._with_prototypes(task)
         with torch.set_grad_enabled(not self.first_order):
             adapted = self._stepped(task, start, self.steps)
-        if self.first_order:
-            adapted = {n: adapted[n].detach() + (p - p.detach()) for n, p in start.items()}
-        loss = task.query_loss(adapted)
-        return Outcome(loss, loss)
+        return self._on_queries(task, start, adapted)
 
     def _adapted(self, task: TaskLoss, steps: int) -> Params:
         self._require_every_class(task.chunk)
@@ -167,7 +164,7 @@ def _linear_head(model: nn.Module, head: str | None) -> str:
     layer, prefix = model.get_submodule(name), f"{name}." if name else ""
     own = {f"{prefix}{key}": p for key, p in layer.named_parameters()}
     plain = {f"{prefix}weight", f"{prefix}bias"}
-    if not isinstance(layer, nn.Linear) or not set(names) == own.keys() <= plain:
+    if type(layer).forward is not nn.Linear.forward or not set(names) == own.keys() <= plain:
         raise ValueError(
             "ProtoMAML needs a linear head: one plain nn.Linear, all of it trainable. It found "
             f"{list(names)}, the last in a {type(layer).__name__}. End the model with such a "

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Self
 
 from torch import Tensor
@@ -86,7 +86,7 @@ class Grouped(_Composite):
 
     def _scaled(self, factor: Scalar) -> Self:
         groups = {key: member and member._scaled(factor) for key, member in self.groups.items()}
-        return replace(self, groups=groups)
+        return self._with(groups=groups)
 
     def _members(self, steps: int) -> Iterator[Optimizer | None]:
         for member in self.groups.values():
@@ -140,7 +140,7 @@ class Scheduled(_Composite):
         return self.optimizer._scaled(factor)
 
     def _scaled(self, factor: Scalar) -> Self:
-        return replace(self, optimizer=self.optimizer._scaled(factor))
+        return self._with(optimizer=self.optimizer._scaled(factor))
 
     def _members(self, steps: int) -> Iterator[Optimizer | None]:
         yield from self.optimizer._members(steps)

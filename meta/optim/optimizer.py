@@ -1,8 +1,9 @@
 """What every optimizer shares: stepping by name, and half-precision and complex weights."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -76,8 +77,14 @@ class Optimizer(ABC):
     def _scaled(self, factor: Scalar) -> Self:
         """This optimizer with every rate multiplied by `factor`."""
         if isinstance(self.lr, Mapping):
-            return replace(self, lr={name: rate * factor for name, rate in self.lr.items()})
-        return replace(self, lr=self.lr * factor)
+            return self._with(lr={name: rate * factor for name, rate in self.lr.items()})
+        return self._with(lr=self.lr * factor)
+
+    def _with(self, **settings: Any) -> Self:
+        """A copy. `dataclasses.replace` would reset what a subclass's own `__init__` takes."""
+        changed = copy.copy(self)
+        vars(changed).update(settings)
+        return changed
 
     def _members(self, steps: int) -> Iterator["Optimizer | None"]:
         """The optimizers that take its first `steps` steps, and None for each frozen group."""

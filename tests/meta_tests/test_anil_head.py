@@ -54,3 +54,18 @@ def test_hand_written_factors_are_known_by_their_names():
     factors = {name: nn.Parameter(torch.ones(2, 2)) for name in ("lora_A", "lora_b")}
     model = nn.ModuleDict({"lora_body": nn.Linear(2, 2), "last": Custom(None, **factors)})
     assert anil(model).head == ("lora_body.weight", "lora_body.bias")
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [
+        {"A": nn.Parameter(torch.ones(2, 1)), "B": nn.Parameter(torch.ones(1, 2))},
+        {"down": nn.Linear(2, 1), "up": nn.Linear(1, 2)},
+    ],
+)
+def test_hand_written_factors_are_known_by_their_class(factors):
+    class LoRALayer(Custom):
+        pass
+
+    model = nn.ModuleDict({"head": nn.Linear(2, 2), "last": LoRALayer(None, **factors)})
+    assert anil(model).head == ("head.weight", "head.bias")

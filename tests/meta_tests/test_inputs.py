@@ -53,7 +53,13 @@ def two(self, left, right):
     return self.on(left, right)
 
 
+def annotated_dict(self, left: dict[str, Tensor], **_):
+    return self.on(**left)
+
+
 FORMS = {
+    "one annotated dict, named as its key": (annotated_dict, named),
+    "a dict among keywords": (annotated_dict, lambda x: {"left": named(x)}),
     "keywords": (two, named),
     "mapping": (two, lambda x: UserDict(named(x))),
     "optional keywords": (lambda self, left=None, right=None, **_: self.on(left, right), named),
@@ -140,6 +146,29 @@ def test_inputs_that_fit_no_parameters_are_explained():
         results(maml(model_with(two)), lambda x: {"x": x})
     with pytest.raises(TypeError, match="got the tuple of inputs as one argument"):
         results(maml(model_with(lambda self, left, right=None: self.on(left, right))), halves)
+
+
+def test_keywords_that_were_meant_as_one_dict_are_explained():
+    with pytest.raises(TypeError, match="annotate the first parameter"):
+        results(maml(model_with(lambda self, left, **_: self.on(**left))), named)
+
+
+def test_a_subclass_of_a_rule_can_keep_its_model():
+    model = mlp()
+
+    class Inner(meta.LossGradient):
+        def __init__(self):
+            self.model = model
+            super().__init__(model, F.mse_loss)
+
+    class Outer(meta.MAMLGradient):
+        def __init__(self):
+            self.model = model
+            super().__init__(Inner(), meta.optim.SGD(0.1))
+
+    stock = meta.MAMLGradient(meta.LossGradient(model, F.mse_loss), meta.optim.SGD(0.1))
+    call = dict(model.named_parameters()), tuple((x[0], y[0]) for x, y in regression_tasks())
+    assert_close(Outer()(*call), stock(*call))
 
 
 def tiny_bert(**lora):

@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import meta
 from meta.algorithms.low_rank import LowRankSGD
+from meta.algorithms.task_loss import TaskLoss
 
 
 def wide(*middle, bias=True):
@@ -40,7 +41,30 @@ def sgd(**settings):
     return partial(meta.MAML, inner=partial(meta.optim.SGD, **settings))
 
 
+class Shrinking(meta.MAML):
+    def _adapted(self, task, steps):
+        return {name: 0.9 * weight for name, weight in super()._adapted(task, steps).items()}
+
+
+class DoubledLoss(TaskLoss):
+    def loss(self, params, batch):
+        return 2 * super().loss(params, batch)
+
+
+class Doubling(meta.MAML):
+    def _task(self, chunk):
+        return DoubledLoss(self.model, self.loss_fn, chunk, self.batch_norm)
+
+
+def with_loss(loss_fn):
+    return lambda model, _, **options: meta.MAML(model, loss_fn, **options)
+
+
 CASES = {
+    "a loss that writes": (True, wide, with_loss(lambda out, y: F.mse_loss(out.div_(4), y))),
+    "a loss that mixes": (True, wide, with_loss(lambda out, y: (out - y).logsumexp(0).sum())),
+    "own adaptation": (False, wide, Shrinking),
+    "own task loss": (False, wide, Doubling),
     "plain": (True, wide, meta.MAML),
     "first order": (True, wide, partial(meta.MAML, first_order=True)),
     "anil": (True, wide, partial(meta.ANIL, head="2")),
@@ -98,3 +122,14 @@ def test_a_device_gives_the_cpus_results(device, uses):
     assert_close(found, expected, rtol=1e-4, atol=1e-5, check_device=False)
     assert learner.vectorized
     assert len(uses) == 2
+
+
+def test_a_model_that_hides_parameters_does_not_adapt_them():
+    class Hiding(nn.Sequential):
+        def named_parameters(self, *args, **kwargs):
+            return ((n, p) for n, p in super().named_parameters(*args, **kwargs) if n != "2.bias")
+
+    model, tasks = wide(), regression_tasks()
+    found = meta.MAML(Hiding(*model), F.mse_loss, lr=0.05, steps=3).backward(*tasks)
+    model[2].bias.requires_grad_(False)
+    assert_close(found, meta.MAML(model, F.mse_loss, lr=0.05, steps=3).backward(*tasks))

@@ -161,3 +161,19 @@ def test_a_torch_optimizer_on_a_device_goes_on_under_a_learned_schedule(kind, de
         return torch.autograd.grad(rule.loss(adapted, data[0]), factors)[0].cpu()
 
     torch.testing.assert_close(factors_gradient(device), factors_gradient("cpu"))
+
+
+def test_a_schedule_keeps_what_a_subclass_takes_in_its_own_init():
+    class Clipped(meta.optim.SGD):
+        def __init__(self, lr, bound=100.0, **settings):
+            super().__init__(lr, **settings)
+            self.bound = bound
+
+        def _step_one(self, weight, grad, *rest):
+            return super()._step_one(weight, grad.clamp(max=self.bound), *rest)
+
+    optimizer = meta.optim.Scheduled(Clipped(1.0, bound=2.0), [1.0, 0.5])
+    found = meta.adapt(
+        lambda *_: {"w": torch.tensor(5.0)}, {"w": torch.zeros(())}, [0, 1], optimizer
+    )
+    assert found["w"] == -3

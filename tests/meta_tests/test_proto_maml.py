@@ -221,3 +221,12 @@ def test_a_device_gives_the_results_of_the_cpu(device, batch_norm, first_order):
         results.append([loss, learner.model[0].weight.grad, learner.predict(moved[0], moved[1][0])])
         assert learner.vectorized
     torch.testing.assert_close(*results, check_device=False, rtol=1e-3, atol=1e-4)
+
+
+def test_a_linear_head_with_a_forward_of_its_own_is_refused():
+    class Cosine(nn.Linear):
+        def forward(self, features):
+            return super().forward(F.normalize(features, dim=-1))
+
+    with pytest.raises(ValueError, match=r"one plain nn.Linear.*in a Cosine"):
+        meta.ProtoMAML(nn.Sequential(nn.Linear(2, 2), Cosine(2, 2)), F.cross_entropy, lr=1, steps=1)
