@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import optim
-from ..forward.tensors import graph_nodes
+from ..forward.tensors import leaves_behind
 from .tasks import tensors_of
 
 Inner = Callable[..., optim.Optimizer]
@@ -43,7 +43,8 @@ def require_learnable_settings(
         return
     with torch.enable_grad():
         members = (member for member in inner(lr)._members(steps) if member is not None)
-        learned = _leaves_behind(tensors_of([list(vars(each).values()) for each in members]))
+        settings = tensors_of([list(vars(each).values()) for each in members])
+    learned = {leaf for setting in settings for leaf in leaves_behind(setting)}
     if learned and not differentiated:
         raise ValueError(
             "A setting of inner requires a gradient, but this algorithm does not differentiate "
@@ -55,9 +56,3 @@ def require_learnable_settings(
             "parameters only. Make it one, as in `learner.momentum = momentum` for an "
             "nn.Parameter, or detach it."
         )
-
-
-def _leaves_behind(tensors: list[Tensor]) -> set[Tensor]:
-    """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
-    leaves = {tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf}
-    return leaves | {node.variable for node in graph_nodes(tensors) if hasattr(node, "variable")}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from .tensors import graph_nodes, memory_of
+from .tensors import leaves_behind, memory_of
 
 Forbidden = dict[int, tuple[str, str]]
 """By a tensor's id, why it may not be read: a message, and the weight's name to put in it."""
@@ -55,5 +55,4 @@ def allow(stale: Forbidden, deliberate: Iterable[object]) -> None:
 
 
 def _source(tensor: Tensor, names: dict[int, str]) -> str | None:
-    leaves = (id(getattr(node, "variable", None)) for node in graph_nodes([tensor]))
-    return next((names[leaf] for leaf in leaves if leaf in names), None)
+    return next((names[id(leaf)] for leaf in leaves_behind(tensor) if id(leaf) in names), None)

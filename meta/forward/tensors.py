@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..internals import unwrapped
+from ..internals.autograd import leaf_of
 
 
 def memory_of(tensor: Tensor) -> Hashable:
@@ -55,3 +56,10 @@ def graph_nodes(tensors: Iterable[Tensor]) -> Iterator[Any]:
             seen.add(node)
             yield node
             pending.extend(parent for parent, _ in node.next_functions)
+
+
+def leaves_behind(tensor: Tensor) -> list[Tensor]:
+    """Those that `backward` would give a gradient, such as `raw` for `raw.sigmoid()`."""
+    if tensor.grad_fn is None:
+        return [tensor] if tensor.requires_grad else []
+    return [leaf for leaf in map(leaf_of, graph_nodes([tensor])) if leaf is not None]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import saved_tensors_hooks
+from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.utils import checkpoint
 
 from .lookup import find, trial, unsupported
@@ -18,6 +18,7 @@ _is_forward_ad_on = find("torch._C._is_fwd_grad_enabled")
 _will_execute = find("torch._C._will_engine_execute_node")
 _top_hooks = find("torch._C._autograd._top_saved_tensors_default_hooks")
 FUNCTION_OF_NODE = "_forward_cls"
+LEAF_OF_NODE = "variable"
 RECORD_IN_HOOK = "frame"
 RERUN_IN_RECORD = "recompute_fn"
 
@@ -47,6 +48,19 @@ def function_of(node: Any) -> Any:
     if not hasattr(node, FUNCTION_OF_NODE):
         raise unsupported("Checking a custom autograd.Function", f"node.{FUNCTION_OF_NODE}")
     return getattr(node, FUNCTION_OF_NODE)
+
+
+@trial
+def _names_leaves() -> bool:
+    leaf = torch.ones(1, requires_grad=True)
+    return getattr(get_gradient_edge(leaf).node, LEAF_OF_NODE) is leaf
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose `.grad` an autograd node fills. None for an operation's node."""
+    if not _names_leaves():
+        raise unsupported("Following a stored tensor to its sources", f"node.{LEAF_OF_NODE}")
+    return None if node.next_functions else getattr(node, LEAF_OF_NODE, None)
 
 
 @trial

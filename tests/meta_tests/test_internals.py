@@ -342,3 +342,18 @@ def test_the_fallback_for_nested_containers_agrees_with_torch():
         assert ours.tree_map_only(int, str, tree) == stock.tree_map_only(int, str, tree)
         with pytest.raises(ValueError, match="differ"):
             ours.tree_map(max, [1], [1, 2])
+
+
+def test_a_node_that_hides_its_leaf_lets_no_stale_tensor_or_unlearned_setting_pass():
+    model = Custom(lambda self, x: x @ self.stored, layer=nn.Linear(2, 2))
+    model.stored = 2 * model.layer.weight
+    raw, x = torch.zeros((), requires_grad=True), torch.ones(1, 3, 2)
+    with fresh_meta() as meta:
+        sys.modules["meta.internals.autograd"].LEAF_OF_NODE = ""
+        with refused("lacks or has changed"):
+            meta.functional_forward(model, {"layer.weight": torch.eye(2)}, x)
+        inner = functools.partial(meta.optim.SGD, momentum=raw.sigmoid())
+        with refused("lacks or has changed"):
+            meta.MAML(model.layer, F.mse_loss, lr=0.1, steps=2, inner=inner).backward(
+                (x, x), (x, x)
+            )
