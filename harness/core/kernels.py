@@ -59,7 +59,8 @@ def _switched() -> Iterator[None]:
 
 
 def _operations_with_a_precision() -> list[Any]:
-    places = (cudnn, "conv"), (cudnn, "rnn"), (cuda, "matmul"), (mkldnn, "matmul")
+    places = [(cuda, "matmul"), (mkldnn, "matmul")]
+    places += [(backend, name) for backend in (cudnn, mkldnn) for name in ("conv", "rnn")]
     return [getattr(backend, name) for backend, name in places] if hasattr(cudnn, "conv") else []
 
 

@@ -9,7 +9,9 @@ from torch.backends import cuda, cudnn, mkldnn
 from harness.core.kernels import repeatable_kernels
 
 HAS_NEW = hasattr(cudnn, "conv")
-NEW = [cudnn.conv, cudnn.rnn, cuda.matmul, mkldnn.matmul] if HAS_NEW else []
+NEW = (
+    [cudnn.conv, cudnn.rnn, cuda.matmul, mkldnn.matmul, mkldnn.conv, mkldnn.rnn] if HAS_NEW else []
+)
 OLD_SETTINGS = [
     "pass",
     "cudnn.allow_tf32 = False; cudnn.benchmark = True",
@@ -20,6 +22,7 @@ NEW_SETTINGS = [
     "torch.backends.fp32_precision = 'tf32'",
     "cudnn.conv.fp32_precision = 'ieee'",
     "cuda.matmul.fp32_precision = 'tf32'",
+    "mkldnn.conv.fp32_precision = 'bf16'",
     "cudnn.allow_tf32 = False; cudnn.conv.fp32_precision = 'tf32'",
     "torch.set_float32_matmul_precision('high'); cuda.matmul.fp32_precision = 'ieee'",
 ]
