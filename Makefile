@@ -11,7 +11,7 @@ OLDEST ?= .venv/oldest
 DEVICE ?= cuda
 MODEL_FILES := config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors
 
-.PHONY: demo models test test-oldest test-cuda bench-cuda lint
+.PHONY: demo models test test-oldest test-cuda bench-cuda lint docs
 
 demo: .venv/.installed
 	$(SANDBOX) $(BIN)/metamonkey demo
@@ -41,6 +41,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The manual and its reference, in build/site. A warning, such as a broken link, is an error.
+docs: .venv/.installed-docs
+	PATH="$(abspath $(BIN)):$$PATH" $(SANDBOX) $(BIN)/mkdocs build --strict
+
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("MetaMonkey needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
@@ -51,6 +55,10 @@ $(BIN)/python:
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) $(TESTED)
+	touch $@ .venv/.installed
+
+.venv/.installed-docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[docs]"
 	touch $@ .venv/.installed
 
 .venv/.installed-bench: pyproject.toml constraints.txt | $(BIN)/python

@@ -16,10 +16,32 @@ def components(
     plugins: options.Plugins = None,
 ) -> None:
     """Show every component, with its settings and their defaults."""
-    import harness
-    from attacks import ATTACKS, AUDITS
     from harness.core.plugins import load_files
     from harness.core.settings import plain_name
+
+    kinds = registries()
+    load_files(plugins or ())
+    wanted = plain_name(kind or "")
+    if wanted in ("algorithm", "algorithms", "strategy"):  # As a study's grid calls them.
+        wanted = "strategies"
+    chosen = [name for name in kinds if not wanted or plain_name(name) in (wanted, f"{wanted}s")]
+    if not chosen:
+        raise InputError(f"There are no components called {kind!r}. {suggest(str(kind), kinds)}")
+    for title in chosen:
+        print(f"{title}:")
+        for name in kinds[title]:
+            component = kinds[title][name]
+            summary = (inspect.getdoc(component) or "").partition("\n")[0]
+            print(f"  {name:<18} {summary if component.__doc__ else ''}".rstrip())
+            if settings := _settings(component):
+                print(f"  {'':<18}   {', '.join(settings)}")
+        print()
+
+
+def registries() -> dict[str, Any]:
+    """Each registry that a setting chooses from, by the name of its kind."""
+    import harness
+    from attacks import ATTACKS, AUDITS
     from harness.data.partitions import PARTITIONS
     from harness.federation.byzantine import BYZANTINE
     from harness.federation.strategies import STRATEGIES
@@ -31,8 +53,7 @@ def components(
     from ..fewshot.algorithms import ALGORITHMS
     from ..fewshot.config import NETWORKS, TASK_SOURCES
 
-    load_files(plugins or ())
-    registries: dict[str, Any] = {
+    return {
         "datasets": harness.DATASETS,
         "tasks": harness.TASKS,
         "partitions": PARTITIONS,
@@ -53,25 +74,6 @@ def components(
         "maml-models": NETWORKS,
         "maml-algorithms": ALGORITHMS,
     }
-    wanted = plain_name(kind or "")
-    if wanted in ("algorithm", "algorithms", "strategy"):  # As a study's grid calls them.
-        wanted = "strategies"
-    chosen = [
-        name for name in registries if not wanted or plain_name(name) in (wanted, f"{wanted}s")
-    ]
-    if not chosen:
-        raise InputError(
-            f"There are no components called {kind!r}. {suggest(str(kind), registries)}"
-        )
-    for title in chosen:
-        print(f"{title}:")
-        for name in registries[title]:
-            component = registries[title][name]
-            summary = (inspect.getdoc(component) or "").partition("\n")[0]
-            print(f"  {name:<18} {summary if component.__doc__ else ''}".rstrip())
-            if settings := _settings(component):
-                print(f"  {'':<18}   {', '.join(settings)}")
-        print()
 
 
 def _settings(component: Any) -> list[str]:
