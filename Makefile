@@ -43,7 +43,7 @@ lint: .venv/.installed-dev
 
 # The manual and its reference, in build/site. A warning, such as a broken link, is an error.
 docs: .venv/.installed-docs
-	PATH="$(abspath $(BIN)):$$PATH" $(SANDBOX) $(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 PATH="$(abspath $(BIN)):$$PATH" $(SANDBOX) $(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("MetaMonkey needs Python 3.11 or newer. Name one: make PYTHON=python3.11")'

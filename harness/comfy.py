@@ -68,6 +68,8 @@ def _ordinary_copy(tensor: Tensor) -> Tensor:
 
 
 NODE_CLASS_MAPPINGS = {"PtoSimple": PtoSimple}
+"""The nodes by name, as ComfyUI looks for them."""
 NODE_DISPLAY_NAME_MAPPINGS = {"PtoSimple": "Pto Simple"}
+"""The titles that ComfyUI shows for them."""
 
 __all__ = ["NODE_CLASS_MAPPINGS", "NODE_DISPLAY_NAME_MAPPINGS", "PtoSimple"]

@@ -1,4 +1,11 @@
-"""Differentiate through weights and through training steps. Needs torch alone."""
+"""Differentiate through weights and through training steps. Needs torch alone.
+
+The package has three levels, each built on the one before. `functional_forward` calls a model on
+weights that you supply. `adapt` takes training steps with it, which can be differentiated. The
+subclasses of `MetaLearner` are complete meta-learning algorithms.
+
+All imports within the package are relative, so its folder can be copied into another repository.
+"""
 
 from . import optim
 from .algorithms import (

@@ -62,13 +62,26 @@ def check(
     direction, and compares each order with differences of the order below. The model, in its
     present train or eval mode, and the global random state are left as they were.
 
+    Dropout masks are held fixed. Weights that are exactly zero first get small random values, so
+    that a gate which starts at zero hides nothing. On a device with no float64, such as MPS, the
+    comparison runs on the CPU.
+
+    A gradient that differs from the derivative on purpose also counts as wrong. That covers
+    `detach`, straight-through estimators, and the row of `Embedding(padding_idx=...)` if the input
+    uses it. So does a model that casts to float32 inside, because its differences are too coarse.
+
     Args:
         model: Any module that can run in float64.
         order: The highest order to test. MAML and gradient inversion need 2, and inverting a
             second-order MAML update needs 3.
         tolerance: The largest relative error that counts as agreement.
 
-    Example:
+    Returns:
+        A report that prints as a line for each order. Its `ok` says whether all orders agree,
+            `errors` has the relative error by order, and `failures` has torch's message for an
+            order that raised.
+
+    Examples:
         >>> import torch, meta
         >>> meta.check(torch.nn.LayerNorm(4), torch.arange(8.0).view(2, 4)).ok
         True

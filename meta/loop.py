@@ -50,6 +50,14 @@ def adapt(
 ) -> Params | tuple[Params, State]:
     """Take one optimizer step for each batch, and return the final weights.
 
+    Two calls that pass the state on equal one long call, gradients included. Between them you can
+    read the weights or change the optimizer's settings. A state is a dict of tensors and numbers,
+    which `torch.save` can store. One that holds another kind of optimizer's statistics is refused.
+
+    A torch optimizer contributes its groups, its present settings and a copy of its state.
+    Parameters that it does not hold are not stepped. `meta.optim.from_torch` says which are
+    accepted.
+
     Args:
         rule: `(params, batch) -> grads`, such as `meta.LossGradient`.
         params: The starting weights. They are not changed.
@@ -62,7 +70,7 @@ def adapt(
             `meta.optim` starts afresh, and one of `torch.optim` from its own state.
         return_state: Return `(weights, state)`.
 
-    Example:
+    Examples:
         >>> import torch, meta
         >>> model = torch.nn.Linear(2, 1)
         >>> rule = meta.LossGradient(model, torch.nn.functional.mse_loss)

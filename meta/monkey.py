@@ -35,7 +35,12 @@ class MetaMonkey(nn.Module):
     to read and reassign. It is used only when passed in. `monkey.parameters()` yields the net's
     own parameters, as for any module.
 
-    Example:
+    It can replace the class of this name in gradient-inversion code. The plain call updates the
+    net's running statistics, and `zero_grad` acts on the net's own parameters. `to` and
+    `copy.deepcopy` cover both the net and the dict. A deep copy cuts adapted weights from their
+    graph.
+
+    Examples:
         >>> import torch, meta
         >>> monkey = meta.MetaMonkey(torch.nn.Linear(2, 1))
         >>> monkey.parameters = {name: 0 * p for name, p in monkey.parameters.items()}

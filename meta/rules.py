@@ -52,7 +52,8 @@ def gradient(objective: Callable[[Params], Tensor], params: Params) -> Params:
 class LossGradient:
     """The gradient of `loss_fn(model(inputs), targets)`, for a batch `(inputs, targets)`.
 
-    Parameters that are frozen in `model` when the rule is made get no gradient.
+    Parameters that are frozen in `model` when the rule is made get no gradient. BatchNorm follows
+    the model's train or eval mode. Inputs reach the model as `MetaLearner` describes.
 
     Args:
         model: Any module. It is never changed.
@@ -75,10 +76,12 @@ class LossGradient:
         return self.monkey.net
 
     def loss(self, params: Params, batch: Batch) -> Tensor:
+        """The loss of the model with the weights `params`, on a batch `(inputs, targets)`."""
         inputs, targets = batch
         return self.loss_fn(forward_on(self.monkey.net, params, inputs, self.buffers), targets)
 
     def trainable(self, params: Params) -> Params:
+        """The entries of `params` that get a gradient: not frozen parameters or buffers."""
         return {name: value for name, value in params.items() if name not in self._fixed}
 
     def __call__(self, params: Params, batch: Batch) -> Params:

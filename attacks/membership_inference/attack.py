@@ -33,7 +33,7 @@ def membership(observation: Observation, candidates: Any, public: Any) -> Tensor
             a list of PyG's `Data`.
         public: Other examples of the same kind, in the same form. A few thousand work best.
 
-    Example:
+    Examples:
         >>> from harness import TableInput
         >>> from torch import nn
         >>> _ = torch.manual_seed(0)

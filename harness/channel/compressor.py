@@ -298,13 +298,14 @@ def _only_encoded(contents: Contents) -> dict[str, Encoded]:
 
 
 COMPRESSORS: Registry[Compressor] = Registry("compressor", Compressor)
+"""The compressors, by the names that the setting `compressor` takes."""
 """The compressors, by the names that the settings `compressor` and `downlink` take."""
 
 
 def build_compressor(name: str, /, **options: Any) -> Compressor:
     """The compressor registered as `name`.
 
-    Example:
+    Examples:
         >>> compressor = build_compressor("topk", ratio=0.5)
         >>> compressor.decompress(compressor.compress({"w": torch.tensor([1.0, -3.0])}))
         {'w': tensor([ 0., -3.])}

@@ -52,7 +52,7 @@ def craft(
     Raises:
         InputError: The model has no such layers, or the public examples are too few or all alike.
 
-    Example:
+    Examples:
         >>> from harness import TableExamples, TableInput
         >>> model = nn.Sequential(nn.Linear(8, 100), nn.ReLU(), nn.Linear(100, 2))
         >>> public = TableExamples(torch.randn(500, 8), torch.zeros(500), TableInput(8))

@@ -85,7 +85,7 @@ class Observation(ObservedMessage):
                 Their batch and gradient stages are recorded as having run already.
             seed: Fixes the channel's noise. It is not kept.
 
-        Example:
+        Examples:
             >>> import torch
             >>> from harness import ImageInput
             >>> model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))

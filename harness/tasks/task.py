@@ -29,7 +29,7 @@ class Task(Component):
     records a task that is registered in `TASKS` by its name, so attacks replay the loss that was
     really used.
 
-    Example:
+    Examples:
         >>> class Absolute(Task):
         ...     def loss(self, outputs, targets):
         ...         return (outputs.view_as(targets) - targets).abs().mean()

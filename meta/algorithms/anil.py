@@ -24,6 +24,9 @@ _FACTOR_NAMES = "A", "B", "a", "b", "up", "down"
 class ANIL(MAML):
     """MAML whose inner loop steps only the head. The outer loop still learns every weight.
 
+    `learner.head` lists what adapts. What you name as the head adapts whole, with any adapters
+    inside it. With the default, a peft model needs its head in `modules_to_save`, or it is refused.
+
     Args:
         head: The name of a submodule or parameter, or several. By default it is the last
             registered submodule that has trainable parameters of its own, other than an adapter

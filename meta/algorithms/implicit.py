@@ -22,6 +22,8 @@ class ImplicitMAML(MetaLearner):
     The meta-gradient is `(I + H / strength)⁻¹ ∇L_query(φ)`, with `H` the support loss's Hessian
     at `φ`. It is exact as far as the inner loop has converged, so take enough steps.
 
+    It refuses an inner optimizer with weight decay, or with a group that is not stepped.
+
     Args:
         strength: How hard the adapted weights are pulled to the starting ones.
         cg_steps: Conjugate-gradient iterations for that inverse. A task stops early where its

@@ -57,6 +57,66 @@ class MetaLearner(nn.Module, ABC):
 
     Step `parameters()` with any torch optimizer: it holds the model's and any learned rates.
 
+    A task has a *support* set, on which the inner steps train, and a *query* set, on which the
+    adapted weights are judged. Every inner step uses the whole support set: for minibatches, use
+    `meta.adapt`. Tasks count equally, whatever their size. `state_dict()` holds the parameters, and
+    the statistics that MAML++ keeps for each step. `train()` and `eval()` switch dropout, while
+    BatchNorm follows `batch_norm` alone.
+
+    **Inputs** may be a dict, such as a tokenizer's output, or a tuple. The signature of the model's
+    `forward` decides how they are passed. A wrapper that passes `*args, **kwargs` on to one
+    submodule, as peft's does, counts as that submodule.
+
+    - If `forward` has one parameter, the container is that argument.
+    - If it needs several, a dict goes as keywords and a tuple as positions.
+    - If the further ones are optional, a dict goes as keywords when its keys name them, and a tuple
+      as positions when the first parameter is annotated as a tensor. Otherwise they go whole.
+
+    **BatchNorm.** The choice changes few-shot accuracy, so report it. It is readable as
+    `learner.batch_norm`, and covers layers as well as calls of `F.batch_norm` and
+    `torch.batch_norm`. The support set is normalised by its own statistics, except under "frozen".
+    Only "transductive" lets one query's prediction depend on the other queries. "inductive" takes
+    the support set's statistics at the adapted weights, in training too. It costs one more forward
+    pass, and `backward` refuses it for a BatchNorm inside an activation checkpoint.
+
+    No algorithm changes the model's own buffers. Spectral norm's power iteration therefore restarts
+    from its stored vectors at every call. To advance them, make a plain train-mode call of the
+    model after each outer step.
+
+    **Learning a setting of `inner`.** Make it an `nn.Parameter` and assign it to the learner too,
+    as in `learner.momentum = momentum`. The same goes for a parameter that a setting is computed
+    from. First-order MAML, Reptile and implicit MAML do not differentiate their inner steps, so
+    they refuse a setting that requires a gradient.
+
+    **Running tasks together.** Tasks of equal shape run under `vmap`, in chunks sized to fit the
+    CPU's cache or an accelerator's memory. A chunk that runs out of memory is halved, with a
+    warning, and the full size is tried again 256 chunks later. Results equal those of a loop up to
+    rounding. Each task draws its own dropout masks, but a chunk's tasks share any draw that the
+    model makes from Python's `random` or from NumPy.
+
+    Tasks run one at a time with `chunk_size=1`, with Adafactor, with inputs that are not tensors,
+    and when the model fails under `vmap`. It may fail by branching on its data, by checkpointing,
+    or by writing in place to a reshaped activation. After such a failure `learner.vectorized` is
+    False. Running out of memory never changes it.
+
+    **Compiling.** `compile=True` traces `backward` into a graph and compiles it with Inductor. This
+    pays on small models, whose time goes to Python. If something changes between steps:
+
+    - The same graph follows the values of weights, buffers, learned rates, and tensors that the
+      model or the loss refers to.
+    - A new graph is made when shapes, the train mode, autocast, the learner's settings, a layer, a
+      forward hook or the loss change.
+    - A new graph is also made for a number or string in a module's attributes, in a closure, in a
+      global of the loss or of a `forward`, or in a config object. Anneal such a value as a tensor
+      instead.
+    - Anything else is **not noticed**, and stays as it was when traced: a value nested more than
+      three deep in those, in a container of over 256 items, in an array, on a class or in another
+      Python module.
+
+    It warns once and runs uncompiled where there is no C++ compiler, where the model branches on
+    data or draws from the global generators of `random` or NumPy, where inputs are not tensors, and
+    past eight graphs.
+
     Args:
         model: Any module. Adaptation never changes it. A dict or a tuple of inputs reaches it as
             keywords or positions, unless its forward takes the container as one argument.
@@ -150,7 +210,13 @@ class MetaLearner(nn.Module, ABC):
 
     @torch.no_grad()
     def adapt(self, support: Batch, steps: int | None = None) -> Params:
-        """The model's weights after adapting to one task's `(inputs, targets)`, with no graph."""
+        """The model's weights after adapting to one task's `(inputs, targets)`, with no graph.
+
+        The model's running statistics are never updated, so do not run these weights in eval mode
+        unless `batch_norm` is "frozen". Use `predict` instead. This method warns if a layer's
+        statistics have never been updated, but cannot tell whether those of a pretrained model
+        still fit.
+        """
         require_pair("support", support)
         self._warn_of_unset_statistics()
         task = self._task(Chunk(tuple(support), (None, None), [0], stacked=False))

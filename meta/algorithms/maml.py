@@ -14,13 +14,23 @@ from .task_loss import TaskLoss
 class MAML(MetaLearner):
     """Minimises the query loss after adapting: `L_query(θ - lr * ∇L_support(θ))`.
 
+    The meta-gradient is the gradient of that loss by the starting weights `θ`, through the inner
+    steps. Its memory grows with their number.
+
+    Beware of comparing it with MAML written by hand as `vmap` over `grad` of
+    `torch.func.functional_call`. In torch 2.14.1, that has a wrong meta-gradient when the inner
+    loop steps the scale of a BatchNorm, InstanceNorm or LayerNorm. Under `vmap`, the scale's
+    gradient `Σ grad * (x - mean) / std` treats `mean` and `std` as constants, so its value is right
+    but its derivative is not, and nothing raises. Central differences agree with this class, and
+    with the same loop without `vmap` or on `meta.functional_forward`. So do higher and torchopt.
+
     Args:
         first_order: Use the query gradient at the adapted weights as the meta-gradient. Memory
             then does not grow with the steps.
 
     `MetaLearner` describes the other arguments and the methods.
 
-    Example:
+    Examples:
         >>> import torch, meta
         >>> maml = meta.MAML(torch.nn.Linear(1, 1), torch.nn.functional.mse_loss, lr=0.1, steps=1)
         >>> outer = torch.optim.Adam(maml.parameters())

@@ -23,6 +23,9 @@ class MAMLPlusPlus(MetaLearner):
     With `batch_norm="running"`, the default, training is transductive and keeps running query
     statistics for each step. `predict` normalises by those, so that no query sees another.
 
+    Unlike in the paper, BatchNorm's weights and biases adapt like other parameters instead of being
+    learned for each step, and the meta-gradient is always of the second order.
+
     Args:
         step_weights: The weight of the query loss after each step, equal by default. The paper
             anneals them towards the last step: assign `learner.step_weights` to do so.

@@ -33,11 +33,12 @@ class ProtoMAML(MAML):
     Args:
         head: The name of an `nn.Linear`. By default it is the last layer, as in `ANIL`. If it has
             no bias, it is given one of zeros, which leaves the model's outputs as they were.
-        temperature: Divides the squared distances. 1 is the paper's. Raise it for long features.
+        temperature: Divides the squared distances. 1 is the paper's. Choose it so that a task's
+            logits differ by a few units, which takes a higher one for long features.
 
     `MAML` and `MetaLearner` describe the other arguments.
 
-    Example:
+    Examples:
         >>> import torch, meta
         >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
         >>> learner = meta.ProtoMAML(model, torch.nn.functional.cross_entropy, lr=0.1, steps=1)

@@ -32,6 +32,28 @@ def functional_forward(
     The output can be differentiated by `params` and by the inputs, repeatedly. The module is only
     read, so threads may share it. What cannot be done right raises, with the cause and a remedy.
 
+    Derivatives are right up to the third order. Inputs and outputs may be of any type. Weights that
+    `params` leaves out come from the module. Neither the module nor `params` changes, even after an
+    exception. The call works under `torch.func.grad`, `torch.func.vmap` and `make_fx`.
+
+    **Other methods.** A wrapper that passes a method on, as `torch.compile`'s does, gives you the
+    inner module's method, so leave the wrapper's prefix out of the names. As in a plain call of the
+    method, that module's own forward hooks do not run.
+
+    **Running statistics.** The call runs on clones of the buffers. The values that it leaves in
+    `buffers` are detached, so a later call treats them as constants.
+
+    | An entry of `buffers` that | Is |
+    | --- | --- |
+    | is your own tensor, or one task's slice of a stack under `vmap` | written in place |
+    | is missing | added |
+    | shares memory with the module's buffer | replaced |
+    | is expanded, needs a gradient, or is from outside the running transform | replaced |
+    | is also named in `params` | untouched, and the call reads the value in `params` |
+
+    So a whole `state_dict()` as `params` accumulates no statistics. With `grad` inside `vmap`,
+    entries are replaced: return the dict from the vmapped function to keep them.
+
     Args:
         module: Any module, in the train or eval mode that the call should have. Or a bound method
             of one, such as `model.generate`: the names are then those of the method's module.
@@ -41,7 +63,7 @@ def functional_forward(
             and after a successful call it holds the new values. It may start empty. Without it,
             changes to buffers are dropped.
 
-    Example:
+    Examples:
         >>> import torch, meta
         >>> model = torch.nn.Linear(2, 1, bias=False)
         >>> meta.functional_forward(model, {"weight": torch.ones(1, 2)}, torch.ones(2))

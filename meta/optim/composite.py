@@ -32,12 +32,16 @@ class _Composite(Optimizer):
 class Grouped(_Composite):
     """An optimizer for each group of parameters.
 
+    A pattern that matches nothing is refused, and so is a gradient for a parameter that is in no
+    group. `Grouped` and `Scheduled` nest in either order. Both serve in `meta.adapt` and as a
+    learner's `inner`, where tasks still run together.
+
     Args:
         groups: Optimizers by pattern, or by a tuple of patterns. A pattern names a parameter or a
             submodule, and `*` in it stands for any text. A parameter belongs to the first group
             that matches it. A group whose optimizer is None is not stepped.
 
-    Example:
+    Examples:
         >>> from meta.optim import SGD, Adam, Grouped
         >>> optimizer = Grouped({"embedding": None, "*.bias": SGD(0.1), "*": Adam(0.01)})
     """
@@ -97,12 +101,15 @@ class Grouped(_Composite):
 class Scheduled(_Composite):
     """Multiplies every rate of an optimizer by a factor for each step, as torch's `LambdaLR` does.
 
+    The state carries the count of steps. Under `MetaSGD` and `MAMLPlusPlus`, `inner` gets its rates
+    as a dict by name. To give a group a tenth of them, write `Scheduled(SGD(lr), [0.1])`.
+
     Args:
         optimizer: Any of `meta.optim`, with groups or without.
         factors: A function of the step, which counts from 0, or a list or 1-d tensor whose last
             entry holds for all later steps. A factor that is a tensor can be learned.
 
-    Example:
+    Examples:
         >>> from meta.optim import SGD, Scheduled
         >>> optimizer = Scheduled(SGD(0.1), lambda step: 0.5**step)
     """

@@ -44,6 +44,20 @@ def from_torch(
 ) -> tuple[Optimizer, State]:
     """An optimizer and a state that go on from where a torch optimizer stands. It is not changed.
 
+    `meta.adapt` does this by itself when it is given a torch optimizer. Call it yourself to
+    override a setting. Torch knows its parameters by identity, so you also need it when your rule
+    is a plain function and the weights are not the optimizer's own tensors.
+
+    The options `foreach`, `fused`, `capturable` and `differentiable` are accepted, since they do
+    not change the step. With a rate scheduler, the present rates hold for every step: use
+    `Scheduled` to change them. These are refused:
+
+    - A class that `meta.optim` lacks, and `torch.optim.Adafactor`, which is a different rule.
+    - `maximize=True`, and any option or statistic that `meta` does not know. To maximise, negate
+      the loss.
+    - An optimizer with a `step` of its own or a step hook. Change the gradients in the rule
+      instead.
+
     Args:
         optimizer: Its groups' present settings and a copy of its state are taken.
         params: The model, or its parameters by name. Those that `optimizer` does not hold are
@@ -51,7 +65,7 @@ def from_torch(
         **override: Settings to use in place of its own, such as tensors to learn. Give one value
             for all groups, or a list with one for each group.
 
-    Example:
+    Examples:
         >>> import torch, meta
         >>> model = torch.nn.Linear(2, 1)
         >>> rate = torch.tensor(0.1, requires_grad=True)

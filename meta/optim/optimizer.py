@@ -22,6 +22,16 @@ HALF_PRECISION = (torch.float16, torch.bfloat16)
 class Optimizer(ABC):
     """What all differentiable optimizers share.
 
+    An optimizer is a frozen value with two pure methods: `state = init(params)` and `params, state
+    = step(params, grads, state)`. It keeps the meta-gradient finite where a gradient is zero. A
+    setting that is a tensor gets its gradient, at 0 too. A tensor's range is not checked, so keep a
+    learned `eps` above 0.
+
+    Weights in float16 or bfloat16 are stepped in float32, and then rounded. For them, only the
+    steps of `SGD` and `ASGD` can be differentiated by the gradient. With the others, rounding would
+    swamp the result, so the backward pass raises. First-order algorithms take them all. A complex
+    weight is stepped as two real ones, as in torch, except that `Adafactor` refuses it.
+
     Args:
         lr: A number, a tensor (to learn it), or one of those for each parameter name. A tensor
             may have its parameter's shape.

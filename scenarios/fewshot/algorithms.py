@@ -63,7 +63,11 @@ class ANIL(Algorithm):
 
 @ALGORITHMS.register("proto-maml")
 class ProtoMAML(Algorithm):
-    """MAML whose linear `head` starts from class prototypes, at a `temperature`."""
+    """MAML whose linear `head` starts from class prototypes, at a `temperature`.
+
+    It needs tasks with classes. With `gat` it selects the linear head. Its temperature with `conv4`
+    suits the default `feature_length`, and is not tuned. `meta.ProtoMAML` has the method.
+    """
 
     learner = meta.ProtoMAML
     needs_classes = True
@@ -102,7 +106,11 @@ class MAMLPlusPlus(Algorithm):
 
 @ALGORITHMS.register("imaml")
 class ImplicitMAML(Algorithm):
-    """Differentiates the solution of an inner loop that `strength` pulls to its start."""
+    """Differentiates the solution of an inner loop that `strength` pulls to its start.
+
+    It brings a small inner rate, so that the inner loop converges. `cg_steps` counts the
+    conjugate-gradient iterations. `meta.ImplicitMAML` has the method.
+    """
 
     learner = meta.ImplicitMAML
     keeps_steps = False

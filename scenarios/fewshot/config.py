@@ -24,31 +24,42 @@ _Inner = Literal[
 
 
 class MamlConfig(Component):
-    """Everything that decides a run's result.
+    """The settings of a meta-training run, as `meta_train` and `metamonkey maml` take them.
 
-    The defaults here suit sinusoids. A dataset, and then an algorithm, may bring others.
+    The defaults here suit sinusoids. A dataset, and then an algorithm, may bring others, which are
+    listed with those components. A dataset's rates are not tuned for each algorithm, so tune
+    `inner_lr` and `outer_lr` before you compare algorithms.
+
+    Before any task is sampled, the memory of the model, of one task, of its inner steps and of a
+    batch is estimated. A run that would not fit is refused, with the settings to lower.
 
     Args:
-        dataset: A name, a path, or a table with a name and settings; so are the next two.
-        model: What is meta-trained.
-        algorithm: How.
-        ways: Classes in a task. Regression has none.
-        shots: Support examples for each class, or in all for regression.
-        queries: Likewise, the query examples of a training task.
+        dataset: Where tasks come from: a name, a path, or a dict with a `name` and settings.
+        model: The network that is meta-trained, as a name or such a dict.
+        algorithm: The meta-learning algorithm, likewise.
+        ways: The number of classes in a task. Regression has none.
+        shots: The support examples for each class, or in all for regression.
+        queries: The query examples of a training task, counted in the same way.
         test_queries: Those of a validation or test task.
-        steps: Inner steps.
-        inner_lr: Their rate.
-        inner: Their optimizer.
-        batch_norm: What normalises the queries. By default the dataset's or algorithm's choice.
-        iterations: Outer steps, by Adam.
-        meta_batch: Tasks in each.
-        outer_lr: Adam's peak rate, on a cosine schedule after a short warm-up.
-        evaluate_every: Iterations between validations and checkpoints. By default a twentieth.
-        validation_tasks: The same ones every time. They choose the weights that are kept.
-        test_tasks: They score those weights, once.
-        curve_steps: The adaptation curve goes this far, or to `steps` if that is further.
-        compile: Compile the meta-step.
-        seed: The source of all randomness.
+        steps: The inner steps, in training and for the reported score.
+        inner_lr: The inner steps' rate.
+        inner: The inner steps' optimizer: "sgd", "asgd", "adam", "adamw", "adamax", "nadam",
+            "adagrad", "adadelta", "rmsprop" or "adafactor".
+        batch_norm: What normalises the queries: the support set's statistics ("inductive"), their
+            own ("transductive"), the model's stored ones ("frozen"), or for `maml++` those kept in
+            training for each step ("running"). By default the dataset or algorithm chooses.
+        iterations: The outer steps, which Adam takes.
+        meta_batch: The tasks in each outer step.
+        outer_lr: Adam's peak rate, on a cosine schedule after a warm-up of 2% of the run.
+        evaluate_every: The iterations between validations, each of which writes a checkpoint. By
+            default a twentieth of the run.
+        validation_tasks: How many tasks choose the weights that are kept. They are the same ones
+            every time.
+        test_tasks: How many tasks score those weights, once.
+        curve_steps: The test scores are also given after each number of inner steps up to this one,
+            or up to `steps` if that is larger.
+        compile: Compile the meta-step, as `meta.MetaLearner` describes.
+        seed: The source of all randomness but the split of the classes.
         data: The data folder. By default `$METAMONKEY_DATA`, else `./data`.
         device: Where the model runs.
     """

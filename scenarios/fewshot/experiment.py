@@ -20,7 +20,15 @@ from .tasks import Pair, Split
 
 
 class Experiment:
-    """Building one checks the settings against the data and the model, and trains nothing."""
+    """The tasks and the learner that a `MamlConfig` describes, for use in your own code.
+
+    Building one checks the settings against the data and the model, and trains nothing. A `split`
+    is "train", "validation" or "test".
+
+    Attributes:
+        config: The settings.
+        learner: The `meta.MetaLearner`. Load a run's `model.safetensors` into it to use that run.
+    """
 
     def __init__(self, config: MamlConfig) -> None:
         self.config = config
@@ -30,6 +38,7 @@ class Experiment:
         self.batch_norm = self.learner.batch_norm if config.model.has_batch_norm else None
 
     def new_learner(self) -> MetaLearner:
+        """An untrained learner, with the starting weights that the seed gives."""
         config = self.config
 
         def seeded() -> nn.Module:
@@ -55,7 +64,10 @@ class Experiment:
         return learner.to(self.device)
 
     def sample(self, split: Split, count: int, index: int) -> tuple[Pair, Pair]:
-        """A split's batch number `index`, which depends on nothing that was drawn before it."""
+        """A split's batch number `index`, which depends on nothing that was drawn before it.
+
+        It is the pair `(support, query)` for `count` tasks. On a graph, each task is a PyG graph.
+        """
         support, query = self.tasks.sample(split, count, self._generator(split, index))
         return self._moved(support), self._moved(query)
 
@@ -74,7 +86,7 @@ class Experiment:
         return summary
 
     def scores(self, split: Split, count: int, steps: int) -> dict[str, Tensor]:
-        """The scores of each of those tasks, on the CPU."""
+        """Each task's scores, on the CPU. Use them to compare two learners on the same tasks."""
         self.learner.eval()
         scores = defaultdict(list)
         for index, start in enumerate(range(0, count, EVALUATED_AT_ONCE)):

@@ -43,9 +43,14 @@ class Conv4(Network):
     The head starts at zero and reads features of a fixed length. One inner step then makes each
     of its rows a class's mean feature, so training starts from a prototype classifier.
 
+    To save time on a CPU, it also differs from the usual Conv-4 in having a narrower first block,
+    and in pooling before it normalises. With it, `fomaml` and `reptile` start far more slowly than
+    the second-order algorithms do.
+
     Args:
         widths: The channels of each block.
-        feature_length: The head's effective inner rate grows with its square.
+        feature_length: The norm that features are scaled to. The head's effective inner rate
+            grows with its square.
     """
 
     has_batch_norm: ClassVar[bool] = True

@@ -19,6 +19,9 @@ class NodeGAT(Network):
     weights its mean hidden state, so training starts from a prototype classifier.
 
     Args:
+        hidden: The units of each attention head in the first layer.
+        heads: The number of those heads.
+        dropout: The rate of dropout in training.
         head: "linear" averages over a node's neighbours with equal weights, in place of the
             second layer's attention, and ends in an `nn.Linear`.
     """

@@ -39,6 +39,28 @@ def meta_train(
 ) -> RunFolder:
     """Meta-train, keep the weights that do best on validation tasks, and score them on test tasks.
 
+    Scores come with the half-width of Student's 95% interval over tasks, which leaves out the
+    variation between seeds. The run folder holds:
+
+    - `config.json`: The resolved settings.
+    - `provenance.json`: Library versions, the device, the number of threads and the data's hash.
+    - `rounds.jsonl`: A line for each validation, with `round` (the iteration), `train_loss`,
+      `loss`, `accuracy` where there are classes, and the half-widths `loss_ci95` and
+      `accuracy_ci95`.
+    - `model.safetensors`: The learner's state at its best validation: `model.*`, and any learned
+      rates and statistics.
+    - `results.json`: The `test` scores, the `adaptation` curve, the chosen `validation` line,
+      `batch_norm`, and each split's `classes` or the sinusoid `fit`.
+    - `checkpoint/`: The learner, Adam's state and the best state so far.
+    - `report.html`, which the command or `write_report` adds: The learning and adaptation curves,
+      and for sinusoids the fit before and after adaptation.
+
+    A resumed run continues from its last validation. On the same CPU with the same number of
+    threads, it ends with the bytes of an unbroken run. Only `data` and `device` may change:
+    `iterations` cannot, since the schedule depends on it. A damaged checkpoint or `rounds.jsonl` is
+    refused by name. A run on a graph that an earlier version began resumes too, but draws other
+    dropout masks than that version would.
+
     Args:
         config: The settings.
         out: A new or empty folder.

@@ -46,6 +46,30 @@ _ROUND_KEYS_OF = {
 class RunFolder:
     """An existing run. Opening one runs no code.
 
+    A run holds JSON and safetensors only. Every write is synced and atomic, except that
+    `rounds.jsonl` is appended to. A tensor file with a header has a CRC-32 in it, and the
+    checkpoint also holds that of each client's file and of `rounds.jsonl`. `meta_train` lists the
+    files of a few-shot run. A federation's are:
+
+    - `config.json`: The resolved settings, with `format_version` and `kind`.
+    - `provenance.json`: Library versions, the device, and hashes of the data and of your code.
+    - `rounds.jsonl`: A line for each round, as `rounds` describes.
+    - `model.safetensors`: The final global state dict, without a pretrained model's frozen base.
+    - `adapter/`: A LoRA run's final adapter, as peft reads it.
+    - `partition.safetensors`: The `rows` of the training set, client after client, and their
+      `sizes`.
+    - `checkpoint/`: The weights and the strategy's state, and each client's residual, local
+      tensors, optimizer and algorithm state.
+    - `observations/`: A file for each captured message. It is the attacker's whole view, so it is
+      enough for an attack on another machine.
+    - `questions/`: For membership tests, each message's candidates and public examples. The
+      candidates are private examples, with no mark of which are members.
+    - `epsilon.json`: The empirical check of the central epsilon.
+    - `truth/`: The private batches, which are used for scoring alone.
+    - `attacks/`: For each message and attack, `result.json`, the reconstruction, and a picture or,
+      for text, the tokens' spellings in `comparison.json`.
+    - `report.html`: One self-contained page.
+
     Attributes:
         path: The folder.
         kind: "federation", "inversion" or "maml".
@@ -116,6 +140,7 @@ class RunFolder:
         return rows
 
     def write_rounds(self, rows: list[dict[str, Any]]) -> None:
+        """Replace `rounds.jsonl` with these lines."""
         write_atomically(self.path / ROUNDS, as_lines(rows))
 
     def observations(self) -> list[Path]:

@@ -101,6 +101,7 @@ class View(Component):
         return "In brackets is the baseline: what an attacker with no update gets."
 
     def measure(self, key: str) -> Measure:
+        """How the score called `key` is labelled and formatted."""
         return self.measures.get(key) or Measure(key.replace("_", " ").capitalize())
 
     def columns(self, scores: list[Scores]) -> dict[str, Cell]:
@@ -131,6 +132,7 @@ class View(Component):
 
 
 VIEWS: Registry[View] = Registry("view", View, built_in="scenarios.views.built_in")
+"""How reports show each kind of data, by the name of its modality."""
 
 
 def view_named(modality: str) -> View:

@@ -114,4 +114,3 @@ TRAINING_STAGES = ("defend_batch", "defend_gradient")
 
 DEFENCES: Registry[Defence] = Registry("defence", Defence)
 """The defences, by the names that the setting `defences` takes."""
-"""The defences by name, as the setting `defences` takes them."""

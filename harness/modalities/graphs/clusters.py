@@ -49,7 +49,7 @@ class ClusterBatches:
         part_of: Each node's part, on the CPU.
         cut_edges: The pairs of nodes that are joined, in either direction, across two parts.
 
-    Example:
+    Examples:
         >>> chain = Data(x=torch.rand(6, 2), edge_index=torch.arange(6).unfold(0, 2, 1).T)
         >>> batches = ClusterBatches(chain, parts=2)
         >>> batches.cut_edges, [batch.num_nodes for batch in batches]

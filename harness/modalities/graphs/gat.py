@@ -28,7 +28,7 @@ class GAT(nn.Module):
         dropout: The share of attention weights dropped in training.
         feature_dropout: The share of each layer's inputs dropped in training.
 
-    Example:
+    Examples:
         >>> import torch
         >>> graph = Data(x=torch.rand(3, 5), edge_index=torch.tensor([[0, 1], [1, 2]]))
         >>> GAT(in_features=5, classes=2)(graph).shape

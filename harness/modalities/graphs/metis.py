@@ -26,7 +26,7 @@ def metis_parts(
         recursive: Bisect recursively instead of cutting k ways at once.
         seed: The same seed gives the same parts.
 
-    Example:
+    Examples:
         >>> two_pairs = torch.tensor([[0, 2], [1, 3]])
         >>> metis_parts(two_pairs, num_nodes=4, parts=2).bincount().tolist()
         [2, 2]

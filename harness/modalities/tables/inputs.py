@@ -68,7 +68,7 @@ class TableInput(Inputs):
             default the values are unbounded.
         columns: The table's own columns, in the order of the features that they became.
 
-    Example:
+    Examples:
         >>> age = {"name": "age", "mean": 40, "scale": 10}
         >>> table = TableInput(3, columns=[age, {"name": "sex", "categories": ["f", "m"]}])
         >>> table.decode(torch.tensor([[0.5, 0.9, 0.1]])).to_dict("records")

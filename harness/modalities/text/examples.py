@@ -30,7 +30,7 @@ class TextExamples(Examples):
         tokens: int64 [count, longest], padded on the right with -1.
         labels: One target for each text or, in the shape of `tokens`, one for each token.
 
-    Example:
+    Examples:
         >>> texts = TextExamples.for_next_token(torch.tensor([[5, 6, 7], [8, 9, -1]]))
         >>> texts.batch(slice(1, 2))
         (tensor([[8, 9]]), tensor([[   9, -100]]))

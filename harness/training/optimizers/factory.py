@@ -90,7 +90,7 @@ def build_optimizer(model: nn.Module, config: OptimizerConfig) -> torch.optim.Op
     except that an 8-bit optimizer rounds the moments of tensors with 4,096 elements or more, and
     its twin does not.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(2, 1)
         >>> optimizer = build_optimizer(model, OptimizerConfig(optimizer="SGD", learning_rate=0.1))
     """

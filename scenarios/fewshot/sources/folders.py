@@ -27,6 +27,9 @@ class FolderTasks(TaskSource):
     are set aside for validation. Otherwise the images of each class are pooled, and the classes
     are split at random.
 
+    Of two split folders, the one that is not `train` is for testing. With a random split, 5-way
+    tasks need 15 classes. Each class needs `shots` images plus its queries.
+
     Args:
         path: The folder. A relative one is looked for here, then in the data folder.
         size: The side of the square that images are scaled and cropped to.

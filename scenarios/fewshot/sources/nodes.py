@@ -32,8 +32,23 @@ _HOPS = 2
 class NodeTasks(TaskSource):
     """The labelled nodes of a graph. Its split of nodes plays no part, since classes are split.
 
+    The classes are split three ways: Cora's seven into three for training and two each for
+    validation and testing. PubMed's three are too few. The choice of classes moves accuracy far
+    more than a run's intervals suggest, so compare methods over several `split_seed`.
+
+    A task draws `ways` classes, and support and query nodes of each. The model sees the features
+    and edges within two hops of those nodes, whatever their class, but only the support labels.
+    These tasks need the model `gat`, and cannot be compiled. The tasks of a batch are padded to one
+    size and run together under `vmap`. They run one at a time where a node with many neighbours
+    would make the padding many times their size, and on a CPU where features are dense and wide.
+
+    A run also reports a fine-tuning baseline. It trains the same network on all labels of the
+    training classes, keeps the first layer, and adapts it with a fresh head to the same test tasks
+    by the same steps. Under `proto-maml`, that head starts from prototypes too.
+
     Args:
-        graph: Any graph that a federation can take.
+        graph: Any graph that a federation can take. Its own settings go under it, as in
+            `--set dataset.graph.normalise=true`.
         validation_classes: How many are set aside. By default a fifth, and at least `ways`.
         test_classes: Likewise.
         split_seed: Chooses them. The run's seed does not, so that runs can be compared.

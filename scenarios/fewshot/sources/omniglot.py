@@ -14,7 +14,17 @@ from .episodes import ImageEpisodes, split_classes
 
 @TASK_SOURCES.register("omniglot")
 class OmniglotTasks(TaskSource):
-    """Characters of all alphabets, split at random. Those not set aside are for training.
+    """Handwritten characters of all alphabets, split at random by character.
+
+    The characters that are not set aside are for training. An alphabet can have characters in all
+    three splits, which is easier than holding out whole alphabets. Validation and test images are
+    left as they were drawn.
+
+    The files are `omniglot-py/images_background` and `omniglot-py/images_evaluation` in the data
+    folder, as for a federation. A missing part is downloaded through torchvision. Without a
+    network, put the two folders or their zip files there.
+
+    The data is by Lake, Salakhutdinov and Tenenbaum, 2015, under the MIT licence.
 
     Args:
         size: The side of an image.

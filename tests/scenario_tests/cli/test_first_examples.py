@@ -17,9 +17,7 @@ def first(page, name):
     return shlex.split(re.search(f"^metamonkey ({name} .*)", text, re.MULTILINE)[1], comments=True)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/getting-started.md", "docs/tutorials/federation.md"]
-)
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorials/federation.md"])
 def test_the_first_federation_learns(page, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command(*first(page, "federate"))

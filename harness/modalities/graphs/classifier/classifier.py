@@ -93,7 +93,7 @@ class GATClassifier(ClassifierMixin, BaseEstimator):
         normalized_: Whether rows are given the length 1.
         model_: The fitted `GAT`, in eval mode. It reads X as given, or its rows of length 1.
 
-    Example:
+    Examples:
         >>> X = [[1, 0], [1, 0], [0, 1], [0, 1]]
         >>> edges = [[0, 1, 2, 3], [1, 0, 3, 2]]
         >>> classifier = GATClassifier(epochs=20, random_state=0)

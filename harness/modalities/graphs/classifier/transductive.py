@@ -23,7 +23,7 @@ class OnGraph(ClassifierMixin, BaseEstimator):
         features: A row for every node of the graph.
         adj: The graph, as `GATClassifier.fit` takes it.
 
-    Example:
+    Examples:
         >>> from sklearn.model_selection import cross_val_score
         >>> X, y = np.eye(2).repeat(4, axis=0), np.arange(2).repeat(4)
         >>> model = OnGraph(GATClassifier(epochs=20, random_state=0), X, adj=y[:, None] == y)
