@@ -42,6 +42,7 @@ plugins:
             members_order: source
             merge_init_into_class: true
             separate_signature: true
+            show_overloads: false
             show_root_heading: true
             show_source: false
 

@@ -26,7 +26,9 @@ OUTSIDE_DOCS = {
     "CONTRIBUTING.md": "contributing.md",
     "LICENSE": "licence.md",
 }
-DOCSTRING_ALONE = {"members": False, "show_root_heading": False, "show_root_toc_entry": False}
+DOCSTRING_ALONE = dict.fromkeys(
+    ("members", "show_bases", "show_root_heading", "show_root_toc_entry"), False
+)
 
 
 def docstring(path: str, **options: Any) -> str:
@@ -60,9 +62,13 @@ def entry(path: str, **options: Any) -> Iterator[str]:
 def public(package: str) -> Iterator[str]:
     module = importlib.import_module(package)
     yield docstring(package, **DOCSTRING_ALONE)
-    for key in sorted(module.__all__, key=str.lower):
-        if not inspect.ismodule(getattr(module, key)):
-            yield from entry(f"{package}.{key}")
+    exported = {key: getattr(module, key) for key in sorted(module.__all__, key=str.lower)}
+    for key, value in exported.items():
+        # What a class inherits from a private base has no other entry.
+        bases = (base for base in getattr(value, "__mro__", ()) if base.__name__ not in exported)
+        inherited = [member for base in bases for member in vars(base) if member[0] != "_"]
+        if not inspect.ismodule(value):
+            yield from entry(f"{package}.{key}", inherited_members=inherited)
 
 
 def related(page: str) -> Iterator[str]:
@@ -88,7 +94,7 @@ def components(_: str) -> Iterator[str]:
         "inputs": resolve_name("harness.modalities.inputs.INPUTS"),
     }
     for kind, registry in kinds.items():
-        yield f"## {kind.capitalize()}"
+        yield f"## {kind.capitalize().replace('-', ' ').replace('Maml', 'MAML')}"
         for key in sorted(registry):
             member = registry[key]
             yield f"### `{key}` {{#{kind}-{key.replace('+', 'p')}}}"

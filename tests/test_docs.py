@@ -216,6 +216,11 @@ def test_every_flag_is_in_the_reference():
         assert all(flag in helps[name] for flag in flags), name
 
 
+def test_help_explains_arguments_and_shows_defaults(command):
+    assert command("maml", "--help").count("A TOML file of settings") == 1
+    assert " [default: " in command("demo", "--help")
+
+
 def test_the_citation_names_this_version():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     citation = (ROOT / "CITATION.cff").read_text(encoding="utf-8").splitlines()

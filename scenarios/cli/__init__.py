@@ -2,10 +2,13 @@
 
 import atexit
 import gc
+import inspect
 import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperArgument, TyperCommand
 
 from harness.core.errors import InputError, MissingExtraError, RunError
 
@@ -18,6 +21,21 @@ from .maml import maml
 from .report import report
 from .study import study
 
+
+class _Command(TyperCommand):
+    """Mends typer's plain help, which escapes brackets and, on click 8.5, loses an argument's."""
+
+    def get_help(self, ctx: Any) -> str:
+        declared = inspect.signature(self.callback).parameters if self.callback else {}
+        for parameter in self.params:
+            if isinstance(parameter, TyperArgument):
+                parameter.help = declared[str(parameter.name)].annotation.__metadata__[0].help
+        return super().get_help(ctx).replace("\\[", "[")
+
+    def format_arguments(self, ctx: Any, formatter: Any) -> None:
+        """typer lists them itself, so click 8.5 would show them twice."""
+
+
 app = typer.Typer(
     help="Federated learning, meta-learning and gradient-inversion privacy audits.",
     no_args_is_help=True,
@@ -26,8 +44,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (demo, maml, invert, federate, audit, study, report):
-    app.command()(command)
-app.command("list")(components)
+    app.command(cls=_Command)(command)
+app.command("list", cls=_Command)(components)
 
 
 def main(arguments: list[str] | None = None) -> None:

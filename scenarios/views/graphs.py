@@ -33,6 +33,8 @@ _EDGE_STYLES: dict[str, dict[str, Any]] = {
 
 @VIEWS.register("graph")
 class GraphView(View):
+    """Draws a recovered graph beside the true one, with its scores."""
+
     heading = "What the messages leaked of their graphs"
     measures: ClassVar[dict[str, Measure]] = {
         "exact_nodes": Measure("Exact nodes (chance)", percent),

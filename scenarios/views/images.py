@@ -25,6 +25,8 @@ _PSNR = Measure("PSNR, dB", partial(number, digits=1))
 
 @VIEWS.register("images")
 class ImageView(View):
+    """Shows each rebuilt image beside the true one, with its scores."""
+
     measures: ClassVar[dict[str, Measure]] = {
         "psnr": _PSNR,
         "ssim": Measure("SSIM"),

@@ -19,6 +19,8 @@ _WRONG = "✗"
 
 @VIEWS.register("table")
 class TableView(View):
+    """Shows rebuilt rows beside the true ones, with their scores."""
+
     heading = "What the messages leaked of their rows"
     measures: ClassVar[dict[str, Measure]] = {
         "cell_accuracy": Measure("Cells right", percent),

@@ -28,6 +28,8 @@ _NO_TOKENIZER = "No tokenizer was at hand, so each token is shown by its number.
 
 @VIEWS.register("text")
 class TextView(View):
+    """Shows rebuilt texts beside the true ones, with their scores."""
+
     heading = "What the messages leaked of their text"
     measures: ClassVar[dict[str, Measure]] = {
         "exact_sentences": Measure("Exact sentences", percent),
