@@ -1,6 +1,7 @@
 """Pick the attack, and run it."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ def invert(
     seed: int = 0,
     method: Any = None,
     progress: Callable[[float], None] | None = None,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Reconstruction:
     """Rebuild the private examples behind one message.
 
@@ -39,6 +41,8 @@ def invert(
         method: An attack, its name in `ATTACKS`, or a dict with its name and settings, such as
             `{"name": "matching", "iterations": 200}`. By default it is the strongest that applies.
         progress: A function that is called with the fraction of the work that is done.
+        clock: What `seconds` are counted on. Under `time.process_time`, other load on the machine
+            does not shrink the budget.
 
     Raises:
         NotApplicableError: No attack rebuilds this kind of data.
@@ -50,7 +54,8 @@ def invert(
         raise InputError(f"seconds must be above 0 and finite, not {seconds}.")
     modality = modality_named(modality_name(observation.inputs))
     attack = None if method is None else ATTACKS.resolve(method)
-    run, budget = modality.attack if attack is None else attack.run, Budget(seconds, progress)
+    run = modality.attack if attack is None else attack.run
+    budget = Budget(seconds, progress, clock)
     is_aware = getattr(attack, "channel_aware", True)
     device = next(observation.model.parameters()).device
     with full_precision(device):

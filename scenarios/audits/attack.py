@@ -86,6 +86,7 @@ class AttackJob:
                 seed=self.settings["seed"],
                 method=self._method,
                 progress=progress,
+                clock=time.process_time if "clock" in self.settings else time.monotonic,
             ).to("cpu")
         except (InputError, RunError) as reason:
             if not (may_refuse or isinstance(reason, NotApplicableError)):

@@ -46,6 +46,7 @@ def audit(
     overwrite: bool = False,
     progress: bool = False,
     portfolio: bool = False,
+    clock: str = "wall",
 ) -> list[dict[str, Any]]:
     """Attack every captured message of a run, and score the results where the truth is at hand.
 
@@ -74,13 +75,21 @@ def audit(
         portfolio: Where the content does not leak, go on to a scale-invariant attack, and then to
             one that is granted the labels. Their results name that under `["settings"]["role"]`. A
             message that an attack refuses or diverges on then gets the reason, and no error.
+        clock: With "cpu", `seconds` are this process's CPU time over all its threads, so other load
+            on the machine does not weaken the attacks.
     """
     run = run if isinstance(run, RunFolder) else RunFolder(run)
     files = run.observations()
     if not files:
         raise InputError(f"{run.path} holds no observations. {CAPTURE_SOME}")
     settings = AuditSettings(
-        method=method, seconds=seconds, seed=seed, naive=naive, lpips=lpips, device=str(device)
+        method=method,
+        seconds=seconds,
+        seed=seed,
+        naive=naive,
+        lpips=lpips,
+        device=str(device),
+        clock=clock,
     )
     settings.check()
     place = usable_device(device)

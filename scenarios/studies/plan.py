@@ -39,7 +39,7 @@ from .own_code import check_unchanged, classes_outside_plugins, hashes_outside_p
 from .stored_runs import StoredRuns
 
 _SECONDS = 10
-_ATTACK_KEYS = ("method", "seconds", "seed")
+_ATTACK_KEYS = ("method", "seconds", "seed", "clock", "lpips")
 
 
 @dataclass(frozen=True)
