@@ -47,10 +47,10 @@ class Images(Modality):
         return _score(found, truth, lpips=True)
 
     def is_broken(self, scores: Scores) -> bool:
-        return bool(_likenesses(scores))
+        return bool(likenesses(scores))
 
     def leaks(self, messages: list[Scores], classes: int, luck: float = LUCK) -> bool:
-        found = [image for scores in messages for image in _likenesses(scores)]
+        found = [image for scores in messages for image in likenesses(scores)]
         if any(image["psnr"] >= _NEAR_COPY_DECIBELS for image in found):
             return True
         # A class's mean image has only that class's share of the pool to beat.
@@ -81,7 +81,8 @@ def _score(found: Reconstruction, truth: Params, lpips: bool) -> Scores:
     return score_images(found, images, labels, mean_image=mean, pool=pool, lpips=lpips)
 
 
-def _likenesses(scores: Scores) -> list[Scores]:
+def likenesses(scores: Scores) -> list[Scores]:
+    """The scores of the images that make a message count as broken."""
     return [
         image
         for image in scores["images"]

@@ -33,26 +33,30 @@ def study(
 
     import scenarios
 
+    from ..reports.study_captions import caption
+    from ..reports.study_columns import axis_title
     from ..reports.study_membership import study_membership_table
-    from ..reports.study_tables import caption, study_table
-    from ..studies.config import AXES
+    from ..reports.study_tables import study_table
     from ..studies.plan import plan
 
     config = scenarios.StudyConfig(**settings)
     if dry_run:
-        cells = plan(config).jobs
-        listed = [
-            [str(number), *cell.labels.values(), "" if cell.control else "yes"]
-            for number, cell in enumerate(cells, 1)
-        ]
-        print_table(Table("Cells", ["#", *map(str.capitalize, AXES), "Control"], listed))
-        print(f"{len(cells)} cells, {sum(map(len, cells.values()))} runs. The settings are valid.")
+        planned = plan(config)
+        header = ["#", *map(axis_title, next(iter(planned.jobs)).labels)]
+        listed = [[str(at), *cell.labels.values()] for at, cell in enumerate(planned.jobs, 1)]
+        if config.audit:
+            header.append("Control")
+            for line, cell in zip(listed, planned.jobs, strict=True):
+                line.append("" if cell.control else "yes")
+        print_table(Table("Cells", header, listed))
+        print(f"{len(listed)} cells, {len(planned.work)} runs. The settings are valid.")
         return
     folder = out or Path("runs", file.stem)
     rows = scenarios.study(config, folder, jobs=jobs, ray_address=ray_address, progress=True)
     print_table(study_table(rows))
     print(caption(rows))
-    print_table(study_membership_table(rows))
+    if (membership := study_membership_table(rows)).rows:
+        print_table(membership)
     print_report_path(folder / "report.html")
     if failed := [row for row in rows if row["failures"]]:
         seed, why = next(iter(failed[0]["failures"].items()))

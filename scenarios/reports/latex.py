@@ -1,6 +1,7 @@
 """A table as LaTeX, in which users' names stay text."""
 
 import re
+from collections.abc import Mapping, Sequence
 
 from ..views.formats import visible
 from ..views.table import Table
@@ -29,22 +30,41 @@ _LATEX = {
 }
 
 
-def latex_table(table: Table, caption: str, alignment: str) -> str:
-    """`alignment` has an l or an r for each column. The table's notes stand below it."""
+def latex_table(
+    table: Table,
+    caption: str,
+    alignment: str,
+    marks: Mapping[tuple[int, int], Sequence[int]] | None = None,
+    footnotes: Sequence[str] = (),
+) -> str:
+    """It needs booktabs and graphicx, and is shrunk only if it is wider than the line.
 
-    def line(cells: list[str]) -> str:
-        return " & ".join(map(_latex, cells)) + r" \\"
+    Args:
+        alignment: An l or an r for each column.
+        marks: By row and column, the numbers of a cell's footnotes, counted from 1.
+        footnotes: They stand below the table, before its notes.
+    """
 
+    def raised(numbers: Sequence[int]) -> str:
+        return rf"\textsuperscript{{{','.join(map(str, numbers))}}}" if numbers else ""
+
+    def line(row: int, cells: list[str]) -> str:
+        own = [_latex(c) + raised((marks or {}).get((row, at), ())) for at, c in enumerate(cells)]
+        # After a line's end, a star would be read as part of that command.
+        return "{}" * own[0].startswith("*") + " & ".join(own) + r" \\"
+
+    notes = [raised([number]) + _latex(text) for number, text in enumerate(footnotes, 1)]
     return "\n".join(
         [
-            r"% Needs \usepackage{booktabs,graphicx}.",
-            r"\begin{table}",
+            r"\begin{table}[htbp]",
             rf"\caption{{{_latex(caption)}}}",
-            r"\resizebox{\linewidth}{!}{%",
+            r"\smallskip\footnotesize\setlength{\tabcolsep}{4pt}",
+            r"\centerline{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{alignment}}}",
-            *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
-            r"\end{tabular}}",
-            *(rf"\par{{\footnotesize {_latex(note)}\par}}" for note in table.notes),
+            *(r"\toprule", line(-1, table.header), r"\midrule"),
+            *(line(row, cells) for row, cells in enumerate(table.rows)),
+            *(r"\bottomrule", r"\end{tabular}}}", r"\smallskip\scriptsize"),
+            *(rf"\noindent {note}\par" for note in (*notes, *map(_latex, table.notes))),
             "\\end{table}\n",
         ]
     )

@@ -7,17 +7,30 @@ from typing import Any
 
 from attacks.audits.content import CONTENT
 
-from .study_membership import findings_of
-from .study_tables import Row, caveats_of, epsilon_caveats
+from .study_columns import Row, caveats_of
+from .study_membership import epsilon_caveats, findings_of
 
 _INTERVALS = (
     *("accuracy", "personal_accuracy", "bytes_up"),
     *("leakage", "baseline", "second", "second_baseline"),
 )
+_OF_THE_AUDIT = {
+    *("control", "verdict", "leakage_measure", "second_measure", "worst", "messages", "broken"),
+    *("threat_model", "caveats", "estimated_epsilon", "epsilon_faults", "epsilon_caveats"),
+    *("on", "how", "evidence"),
+    *(key + end for key in _INTERVALS[3:] for end in ("", "_ci95")),
+}
 
 
 def as_csv(rows: list[Row]) -> str:
-    lines = [_flat(row) for row in rows]
+    figures = [_flat(row) for row in rows]
+    taken = {"cell", *(key for own in figures for key in own)}
+    lines = [
+        {"cell": row["cell"]}
+        | {f"grid.{axis}" if axis in taken else axis: text for axis, text in row["labels"].items()}
+        | own
+        for row, own in zip(rows, figures, strict=True)
+    ]
     columns = list(dict.fromkeys(key for line in lines for key in line))
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, columns, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
@@ -27,10 +40,11 @@ def as_csv(rows: list[Row]) -> str:
 
 
 def _flat(row: Row) -> Row:
-    figures, measures = row["figures"] or {}, row["measures"] or [None, None]
-    line = {"cell": row["cell"], **row["labels"], "control": row["control"]}
-    line |= {
-        "verdict": row["verdict"],
+    figures, measures = row["figures"] or {}, row.get("measures") or [None, None]
+    content = row["audits"].get(CONTENT, {})
+    line = {
+        "control": row.get("control"),
+        "verdict": row.get("verdict"),
         "leakage_measure": measures[0],
         "second_measure": measures[1],
     }
@@ -38,19 +52,21 @@ def _flat(row: Row) -> Row:
         line |= _interval_columns(key, figures.get(key))
     line |= {key: figures.get(key) for key in ("worst", "epsilon", "delta", "privacy_unit")}
     line |= {
-        **{key: row[key] for key in ("messages", "broken", "replies_left_out")},
+        **{key: row.get(key) for key in ("messages", "broken", "replies_left_out")},
         "seeds": len(row["runs"]),
         "failures": " ".join(f"Seed {seed}: {why}" for seed, why in row["failures"].items()),
-        "threat_model": " ".join(row["threat_model"]),
-        "caveats": " ".join(caveats_of(row["audits"][CONTENT])),
+        "threat_model": " ".join(row.get("threat_model", ())),
+        "caveats": " ".join(caveats_of(content)),
         "metric": figures.get("metric"),
         "central_epsilon": figures.get("central_epsilon"),
         "estimated_epsilon": figures.get("estimated_epsilon"),
         "epsilon_faults": " ".join(figures.get("epsilon_faults", ())),
         "epsilon_caveats": " ".join(epsilon_caveats(row)),
-        "on": row["audits"][CONTENT].get("on"),
-        "how": row["audits"][CONTENT].get("how"),
+        **{key: content.get(key) for key in ("on", "how", "evidence")},
     }
+    if figures.get("lpips"):
+        for key in ("lpips", "baseline_lpips"):
+            line |= _interval_columns(key, figures[key])
     if (name := figures.get("metric", "accuracy")) != "accuracy":
         name = f"task_{name}" if name in line else name
         line |= _interval_columns(name, figures["utility"])
@@ -58,13 +74,13 @@ def _flat(row: Row) -> Row:
     for name, own in row["audits"].items():
         if name == CONTENT:
             continue
-        line |= {f"{name}_{key}": own.get(key) for key in ("verdict", "on", "how")}
+        line |= {f"{name}_{key}": own.get(key) for key in ("verdict", "on", "how", "evidence")}
         line[f"{name}_caveats"] = " ".join(caveats_of(own))
         for key in ("figure", "baseline"):
             line |= _interval_columns(f"{name}_{key}", own[key])
     if tested := findings_of(row):
         line["membership_tpr"] = fmean(finding.details["tpr"] for finding in tested)
-    return line
+    return line if content else {k: v for k, v in line.items() if k not in _OF_THE_AUDIT}
 
 
 def _interval_columns(name: str, value: Row | None) -> Row:

@@ -1,29 +1,26 @@
 """Expand a grid into cells, each with its undefended control."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from harness.channel.compressor import COMPRESSORS
-from harness.channel.defences import DEFENCES
 from harness.core.errors import InputError
-from harness.core.registry import Component, Registry, SettingError
-from harness.core.settings import laid_over, plain_name
-from harness.data.dataset import DATASETS
+from harness.core.registry import SettingError
+from harness.core.settings import laid_over
 from harness.federation.config import FederationConfig
-from harness.federation.strategies import STRATEGIES
-from harness.models.architecture import MODELS
-from harness.models.custom import FileModel
-from harness.training.optimizers import OptimizerConfig
-from harness.training.rules import DPSGD, RULES
+from harness.training.rules import DPSGD
 
+from ..audits.settings import AuditSettings
+from .axes import Choice, Settings, as_tables, combined, is_dp_sgd, name_of, overlap
 from .config import AXES, StudyConfig
+from .labels import DESCRIBED, usual_labels, value_label
 
-Settings = dict[str, Any]
-
-_KEYS = {"algorithm": "strategy", "defence": "defences"}
+_SECONDS = 10
+_ATTACK_KEYS = ("method", "seconds", "clock", "seed", "lpips")
 _SET_BY_THE_STUDY = {
     "engine": "a study runs each cell embedded. Spread cells with --jobs or --ray-address.",
     "ray_address": "pass --ray-address instead.",
@@ -34,16 +31,20 @@ _SET_BY_THE_STUDY = {
 
 @dataclass(frozen=True, eq=False)
 class Cell:
-    """One row of the results: a federation's settings but for the seed.
+    """One row of the results: a federation's settings but for the seed, and an attack's.
 
     Attributes:
         labels: What each axis shows.
         settings: As they were written, so that a worker reads them with its own plug-ins.
+        attack: Likewise. None if the study has no audit.
+        implied: The labels that only spell out what another axis chose.
         control: The same without compression or defences. None for a control itself.
     """
 
     labels: dict[str, str]
     settings: Settings
+    attack: Settings | None
+    implied: frozenset[str]
     control: "Cell | None" = None
 
     @property
@@ -53,51 +54,68 @@ class Cell:
 
 def expand(study: StudyConfig) -> list[Cell]:
     """Each control, followed by the cells that it is the control of."""
-    base = _base(study)
-    entries = [getattr(study.grid, axis) or (None,) for axis in AXES[:4]]
-    cells = []
-    for setup in itertools.product(*entries):
-        group = [_cell(base, (*setup, *pair)) for pair in study.grid.channels()]
-        undefended = [cell for cell in group if not _measures(cell)]
-        if not study.grid.cross and max(map(_measures, group)) > 1:
+    if "attack" in study.federation:
+        raise SettingError("federation.attack", "put this in a table of its own, [attack].")
+    base = as_tables(study.federation) | {"attack": study.attack}
+    groups: dict[Hashable, list[tuple[list[Choice], Settings, Cell]]] = {}
+    for values in study.grid.combinations():
+        choices = [Choice.of(axis, value) for axis, value in values.items()]
+        written = combined(base, choices)
+        cell = _cell(study, written, choices)
+        if not study.grid.cross and _measures(cell) > 1:
             raise SettingError(
                 "grid.cross",
-                "[federation] sets a compressor or a defence, which all cells would share.",
+                "[federation] or another axis sets a compressor or a defence, which these cells "
+                "would share.",
             )
-        control = undefended[0] if undefended else _cell(_stripped(base), (*setup, None, None))
-        cells.append(control)
-        cells += [
-            Cell(cell.labels, cell.settings, control) for cell in group if cell is not control
-        ]
-    titles = [cell.title for cell in cells]
-    for title in {title for title in titles if titles.count(title) > 1}:
-        raise SettingError("grid", f"two cells are both called {title!r}. Give one a label.")
+        setup = _identity(_stripped(written)) if study.audit else None
+        groups.setdefault(setup, []).append((choices, written, cell))
+    cells = []
+    for group in groups.values():
+        own = [cell for *_, cell in group]
+        if study.audit:
+            control = next((cell for cell in own if not _measures(cell)), None)
+            control = control or _control(study, *group[0][:2])
+            own = [control, *(replace(c, control=control) for c in own if c is not control)]
+        cells += own
+    for title, count in Counter(cell.title for cell in cells).items():
+        if count > 1:
+            raise SettingError("grid", f"two cells are both called {title!r}. Give one a label.")
     return cells
 
 
-def _base(study: StudyConfig) -> Settings:
-    base = dict(study.federation)
-    for key in base.keys() & _SET_BY_THE_STUDY.keys():
-        raise SettingError(f"federation.{key}", _SET_BY_THE_STUDY[key])
-    for key in ("training", "capture"):
-        if isinstance(base.get(key), Component):
-            base[key] = {name: getattr(base[key], name) for name in base[key].model_fields_set}
-        if not isinstance(base.get(key, {}), Mapping):
-            raise SettingError(f"federation.{key}", "this must be a table of settings.")
-    for axis in (*AXES, "seed"):
-        table = base.get("training", {}) if axis == "optimizer" else base
-        if getattr(study.grid, axis) and _KEYS.get(axis, axis) in table:
-            raise SettingError(f"grid.{axis}", "[federation] sets this too. Keep one of them.")
-    # One thread, so that the number of jobs does not change the weights.
-    return laid_over({"threads": 1, "personalisation": {}}, base)
+def _control(study: StudyConfig, choices: list[Choice], written: Settings) -> Cell:
+    """For a cell whose grid holds none."""
+    kept = []
+    for choice in choices:
+        left = replace(choice, settings=_stripped(choice.settings, written))
+        if left.keys == choice.keys:
+            kept.append(choice)
+        elif choice.axis not in AXES:
+            label = choice.label or value_label(choice.value)
+            kept.append(replace(left, label=f"{label}, undefended" if left.keys else "none"))
+    return _cell(study, _stripped(written), kept)
 
 
-def _stripped(base: Settings) -> Settings:
-    kept = {k: v for k, v in base.items() if k not in ("compressor", "error_feedback", "defences")}
-    training = dict(kept.get("training", {}))
-    if isinstance(RULES.resolve(training.get("rule", "plain")), DPSGD):
-        del training["rule"]
-    return kept | {"training": training}
+def _stripped(settings: Settings, whole: Settings | None = None) -> Settings:
+    """Without compression and defences. `whole` names the rule, if `settings` are only a part."""
+    kept = {
+        k: v for k, v in settings.items() if k not in ("compressor", "error_feedback", "defences")
+    }
+    rule = (whole or settings).get("training", {}).get("rule")
+    if is_dp_sgd(rule) or name_of(rule) == "plain":
+        kept["training"] = {k: v for k, v in kept.get("training", {}).items() if k != "rule"}
+    return kept
+
+
+def _identity(value: Any) -> Hashable:
+    """Equal for settings that were written alike. A Python object is only like itself."""
+    if isinstance(value, Mapping):
+        pairs = ((key, _identity(own)) for key, own in value.items())
+        return frozenset(pair for pair in pairs if pair[1] != frozenset())
+    if isinstance(value, list | tuple):
+        return tuple(map(_identity, value))
+    return value if isinstance(value, str | int | float | Path | None) else ("object", id(value))
 
 
 def _measures(cell: Cell) -> int:
@@ -107,118 +125,67 @@ def _measures(cell: Cell) -> int:
     return is_defended + (COMPRESSORS.name_of(config.compressor) != "dense")
 
 
-def _cell(base: Settings, entries: tuple[Any, ...]) -> Cell:
-    settings = base | {"training": dict(base.get("training", {}))}
-    chosen = {}
-    for axis, entry in zip(AXES, entries, strict=True):
-        if isinstance(entry, Mapping):
-            entry = dict(entry)
-            if "label" in entry:
-                chosen[axis] = str(entry.pop("label"))
-        if entry is not None:
-            _apply(settings, axis, entry)
-    with _blamed_on_the_file(entries):
-        config = FederationConfig(**settings | {"capture": {}})
-        capture = laid_over({"rounds": sorted({1, config.rounds})}, settings.get("capture", {}))
-        if "clients" not in capture and not capture.get("sum"):
-            capture.setdefault("count", min(2, config.clients_per_round or config.clients))
-        settings["capture"] = capture
-        if not FederationConfig(**settings).capture.rounds:
-            raise SettingError("capture.rounds", "a study needs at least one.")
-    return Cell(_labels(config) | chosen, settings)
+def _cell(study: StudyConfig, written: Settings, choices: list[Choice]) -> Cell:
+    # One thread, so that the number of jobs does not change the weights.
+    settings = laid_over({"threads": 1, "personalisation": {}}, written)
+    with _blamed_on_the_file(choices):
+        attack = _attack(settings.pop("attack"), study.audit)
+        for key in settings.keys() & _SET_BY_THE_STUDY.keys():
+            raise SettingError(key, _SET_BY_THE_STUDY[key])
+        if study.grid.seed and "seed" in settings:
+            raise SettingError("seed", "grid.seed sets this too. Keep one of them.")
+        if study.audit:
+            settings["capture"] = _capture(settings)
+        config = FederationConfig(**settings)
+        if study.audit and not config.capture.rounds:
+            raise SettingError("capture.rounds", "an audit needs at least one.")
+    labels = usual_labels(config)
+    for choice in choices:
+        if choice.label is not None or choice.axis not in AXES:
+            labels[choice.axis] = choice.label or value_label(choice.value)
+    keys = [key for choice in choices if choice.axis not in AXES for key in choice.keys]
+    implied = {
+        axis
+        for axis, described in DESCRIBED.items()
+        if axis not in study.grid.axes() and any(overlap(k, own) for k in keys for own in described)
+    }
+    return Cell(labels, settings, attack, frozenset(implied))
 
 
-def _apply(settings: Settings, axis: str, entry: Any) -> None:
-    if axis == "optimizer":
-        table = {"name": entry} if isinstance(entry, str) else entry
-        if isinstance(table, dict):
-            if table.keys() >= {"name", "optimizer"}:
-                raise SettingError("grid.optimizer", "give either name or optimizer.")
-            table = {"optimizer" if key == "name" else key: value for key, value in table.items()}
-        settings["training"]["optimizer"] = table
-    elif axis == "defence":
-        settings["defences"] = []
-        for stage in _stages(entry):
-            if _is_dp_sgd(stage):
-                if "rule" in settings["training"]:
-                    raise SettingError("grid.defence", "dp-sgd would replace training.rule.")
-                settings["training"]["rule"] = stage
-            elif _name(stage) != "none":
-                settings["defences"].append(stage)
-            elif isinstance(stage, Mapping) and len(stage) > 1:
-                raise SettingError("grid.defence", '"none" takes no settings.')
-    else:
-        if axis == "compressor" and isinstance(entry, dict) and "error_feedback" in entry:
-            settings["error_feedback"] = entry.pop("error_feedback")
-        settings[_KEYS.get(axis, axis)] = entry
+def _capture(settings: Settings) -> Settings:
+    config = FederationConfig(**settings | {"capture": {}})
+    capture = laid_over({"rounds": sorted({1, config.rounds})}, settings.get("capture", {}))
+    if "clients" not in capture and not capture.get("sum"):
+        capture.setdefault("count", min(2, config.clients_per_round or config.clients))
+    return capture
 
 
-def _name(stage: Any) -> str:
-    return plain_name(str(stage.get("name", "") if isinstance(stage, Mapping) else stage))
-
-
-def _is_dp_sgd(stage: Any) -> bool:
-    return isinstance(stage, DPSGD) or _name(stage) == "dpsgd"
-
-
-def _stages(entry: Any) -> list[Any]:
-    if isinstance(entry, Mapping) and entry.keys() - {"label"} == {"stages"}:
-        entry = entry["stages"]
-    return list(entry) if isinstance(entry, list | tuple) else [entry]
+def _attack(given: Any, is_audited: bool) -> Settings | None:
+    if not isinstance(given, Mapping):
+        raise SettingError("attack", "this must be a table of settings, such as method.")
+    if not is_audited:
+        for key in given:
+            raise SettingError(f"attack.{key}", "nothing is attacked, since audit is false.")
+        return None
+    attack = laid_over({"seconds": _SECONDS}, given)
+    for key in attack.keys() & (AuditSettings.model_fields.keys() - _ATTACK_KEYS):
+        raise SettingError(f"attack.{key}", f"a study takes only {', '.join(_ATTACK_KEYS)}.")
+    try:
+        AuditSettings(**attack).check()
+    except SettingError as error:
+        raise SettingError(f"attack.{error.key}", error.cause) from None
+    return attack
 
 
 @contextmanager
-def _blamed_on_the_file(entries: tuple[Any, ...]) -> Iterator[None]:
-    """Reword a federation's key as the one that stands in the study's file."""
+def _blamed_on_the_file(choices: list[Choice]) -> Iterator[None]:
+    """Reword a setting's key as the one that stands in the study's file."""
     try:
         yield
     except SettingError as error:
-        *_, compressor, defence = entries
-        if f"{error.key}.".startswith("training.rule.") and any(map(_is_dp_sgd, _stages(defence))):
-            setting = error.key.removeprefix("training.rule")
-            raise SettingError(f"grid.defence{setting}", error.cause) from None
-        if (
-            isinstance(compressor, Mapping)
-            and error.key == "error_feedback"
-            and error.key in compressor
-        ):
-            raise SettingError("grid.compressor.error_feedback", error.cause) from None
-        for axis, entry in zip(AXES, entries, strict=True):
-            key = "training.optimizer" if axis == "optimizer" else _KEYS.get(axis, axis)
-            if entry is not None and f"{error.key}.".startswith(f"{key}."):
-                raise SettingError(f"grid.{axis}{error.key[len(key) :]}", error.cause) from None
-        raise SettingError(f"federation.{error.key}".rstrip("."), error.cause) from None
+        narrowest_first = sorted(choices, key=lambda choice: -choice.axis.count("."))
+        blamed = filter(None, (choice.blame(error.key) for choice in narrowest_first))
+        shared = error.key if overlap(error.key, "attack") else f"federation.{error.key}"
+        raise SettingError(next(blamed, shared.rstrip(".")), error.cause) from None
     except TypeError as error:
         raise InputError(f"federation: {error}") from None
-
-
-def _labels(config: FederationConfig) -> dict[str, str]:
-    stages = [_label(DEFENCES, defence) for defence in config.defences]
-    if isinstance(config.training.rule, DPSGD):
-        stages.insert(0, _label(RULES, config.training.rule))
-    feedback = " with feedback" if config.error_feedback else ""
-    return {
-        "dataset": _label(DATASETS, config.dataset),
-        "model": _label(MODELS, config.model),
-        "algorithm": _label(STRATEGIES, config.strategy),
-        "optimizer": _optimizer_label(config.training.optimizer),
-        "compressor": _label(COMPRESSORS, config.compressor) + feedback,
-        "defence": " + ".join(stages) or "none",
-    }
-
-
-def _optimizer_label(config: OptimizerConfig) -> str:
-    others = config.model_dump(exclude={"optimizer", "learning_rate"}, exclude_defaults=True)
-    named = [f"{key}={value:g}" for key, value in others.items()]
-    return " ".join([config.optimizer, f"{config.learning_rate:g}", *named])
-
-
-def _label(registry: Registry[Any], component: Component) -> str:
-    """Its name and the settings that were given; for one that reads a file, the file's name."""
-    if isinstance(component, FileModel):
-        return f"{component.path.name}:{component.factory}"
-    if (path := getattr(component, "path", None)) and registry is DATASETS:
-        return str(path.name)
-    described = registry.describe(component)
-    given = [f"{k}={v}" for k, v in described.items() if k in component.model_fields_set]
-    return " ".join([described["name"], *given])

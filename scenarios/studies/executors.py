@@ -17,7 +17,7 @@ from harness.engines.ray import ray_session, resources_of, worker_device
 
 from .jobs import Job, Outcome
 
-Finished = Generator[tuple[Job, Outcome], None, None]
+Finished = Generator[tuple[Job, dict[str, Outcome]], None, None]
 Files = dict[str, bytes]
 
 # Each of these vouches for files that must be there before it.
@@ -38,7 +38,7 @@ def run_in_processes(jobs: list[Job], runs: Path, count: int) -> Finished:
     # standard library's, does not run the caller's script again.
     pools = [_new_pool() for _ in range(min(count, len(jobs)))]
     idle, waiting = list(range(len(pools))), jobs[::-1]
-    running: dict[Future[Outcome], tuple[Job, int]] = {}
+    running: dict[Future[dict[str, Outcome]], tuple[Job, int]] = {}
     try:
         while waiting or running:
             while waiting and idle:
@@ -52,7 +52,7 @@ def run_in_processes(jobs: list[Job], runs: Path, count: int) -> Finished:
                 except Exception as error:
                     pools[slot].shutdown(kill_workers=True)
                     pools[slot] = _new_pool()
-                    outcome = Outcome.failed(error)
+                    outcome = job.failed(error)
                 yield job, outcome
     finally:
         for pool in pools:
@@ -94,12 +94,12 @@ def run_on_ray(jobs: list[Job], runs: Path, address: str, most: int | None) -> F
             try:
                 outcome, files = ray.get(done)
             except ray.exceptions.RayError as error:
-                outcome, files = Outcome.failed(error), {}
+                outcome, files = job.failed(error), {}
             _write_files(runs / job.key, files)
             yield job, outcome
 
 
-def _run_away_from_home(job: Job, files: Files) -> tuple[Outcome, Files]:
+def _run_away_from_home(job: Job, files: Files) -> tuple[dict[str, Outcome], Files]:
     if device := job.settings.get("device"):
         job = replace(job, settings=job.settings | {"device": worker_device(device)})
     with tempfile.TemporaryDirectory(prefix="metamonkey-") as scratch:

@@ -20,7 +20,6 @@ from harness.core.errors import InputError
 from harness.core.plugins import defining_files, explain_failure, load_files, with_imported_siblings
 from harness.core.randomness import borrowed_torch_generator
 from harness.core.registry import Registry, SettingError
-from harness.core.settings import laid_over
 from harness.data.dataset import LoadedData, data_root
 from harness.federation.capture_plan import check_capture
 from harness.federation.config import FederationConfig
@@ -32,23 +31,27 @@ from harness.training.rules import RULES
 
 from ..audits.settings import AuditSettings
 from ..runs.provenance import code_hashes
+from ..views.view import view_named
 from .cells import Cell, expand
 from .config import StudyConfig
 from .jobs import Job
 from .own_code import check_unchanged, classes_outside_plugins, hashes_outside_plugins
 from .stored_runs import StoredRuns
 
-_SECONDS = 10
-_ATTACK_KEYS = ("method", "seconds", "seed", "clock", "lpips")
-
 
 @dataclass(frozen=True)
 class Plan:
-    """Each cell's jobs, one for each seed, and its dataset's modality."""
+    """Each cell's jobs, one for each seed, and its dataset's modality.
+
+    Cells that differ only in the attack have the same jobs.
+    """
 
     jobs: dict[Cell, list[Job]]
     modalities: dict[Cell, str]
-    attack: AuditSettings
+
+    @property
+    def work(self) -> list[Job]:
+        return list(dict.fromkeys(job for own in self.jobs.values() for job in own))
 
 
 def plan(study: StudyConfig, runs: Path | None = None) -> Plan:
@@ -56,22 +59,17 @@ def plan(study: StudyConfig, runs: Path | None = None) -> Plan:
     plugins = load_files(study.plugins)
     sources = {f: f.read_bytes() for file in plugins for f in with_imported_siblings(file)}
     check_unchanged(sources)
-    attack: dict[str, Any] = laid_over({"seconds": _SECONDS}, study.attack)
-    for key in attack.keys() & (AuditSettings.model_fields.keys() - _ATTACK_KEYS):
-        raise SettingError(f"attack.{key}", f"a study takes only {', '.join(_ATTACK_KEYS)}.")
-    try:
-        checked = AuditSettings(**attack)
-    except SettingError as error:
-        raise SettingError(f"attack.{error.key}", error.cause) from None
-    # An attack's hash covers its code only where that is in a plug-in file.
-    attack["overwrite"] = bool(classes_outside_plugins(checked.method))
-
     datasets, stored = _Datasets(), StoredRuns(runs)
     modalities: dict[Cell, str] = {}
     jobs: dict[Cell, list[Job]] = {}
-    owners: dict[str, Cell] = {}
+    by_key: dict[str, Job] = {}
+    owners: dict[tuple[str, str], Cell] = {}
     for cell in expand(study):
         jobs[cell] = []
+        checked = AuditSettings(**cell.attack or {})
+        # An attack's hash covers its code only where that is in a plug-in file.
+        overwrite = bool(classes_outside_plugins(checked.method))
+        attack = cell.attack and cell.attack | {"overwrite": overwrite}
         for seed in study.grid.seed or [cell.settings.get("seed", 0)]:
             config = FederationConfig(**cell.settings | {"seed": seed})
             with _blamed_on(cell, sources):
@@ -82,18 +80,27 @@ def plan(study: StudyConfig, runs: Path | None = None) -> Plan:
                 key = _training_key(federation, digest)
                 if checked.method and not cell.control and not jobs[cell]:
                     _try_out(checked.method, federation)
-            modalities[cell] = modality_name(data.inputs)
-            if owners.setdefault(key, cell) is not cell:
-                raise SettingError("grid", f"{cell.title!r} repeats {owners[key].title!r}.")
+                modalities[cell] = modality_name(data.inputs)
+            if (owner := owners.setdefault((key, repr(checked)), cell)) is not cell:
+                raise SettingError("grid", f"{cell.title!r} repeats {owner.title!r}.")
             # Built-in components hold absolute paths, which a worker in another folder needs.
             located = {
                 k: v for k in ("dataset", "model") if not defining_files(v := getattr(config, k))
             }
             settings = cell.settings | located | {"seed": seed, "data": data_root(config.data)}
-            jobs[cell].append(
-                Job(stored.name(key, federation, digest), seed, settings, attack, plugins, sources)
-            )
-    return Plan(jobs, modalities, checked)
+            if key not in by_key:
+                name = stored.name(key, federation, digest)
+                by_key[key] = Job(name, seed, settings, {}, plugins, sources)
+            by_key[key].attacks[cell.title] = attack
+            jobs[cell].append(by_key[key])
+    _check_lpips(modalities)
+    return Plan(jobs, modalities)
+
+
+def _check_lpips(modalities: dict[Cell, str]) -> None:
+    asked = {name for cell, name in modalities.items() if AuditSettings(**cell.attack or {}).lpips}
+    if asked and not any("lpips" in view_named(name).measures for name in asked):
+        raise SettingError("attack.lpips", "this scores images, and the study has none.")
 
 
 @contextmanager

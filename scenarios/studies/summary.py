@@ -8,6 +8,7 @@ from attacks.audits.content import CONTENT
 from attacks.modality import Leakage, modality_named
 
 from ..audits.messages import Row
+from ..audits.settings import AuditSettings
 from ..views.formats import metric_names
 from .cells import Cell
 from .intervals import interval
@@ -19,18 +20,21 @@ _OF_LEAKAGE = ("leakage", "baseline", "worst", "second", "second_baseline", "by_
 _OF_CONTENT = ("messages", "broken", "not_applicable", "caveats", "verdict", "why")
 
 
-def summarise(plan: Plan, outcomes: dict[Job, Outcome]) -> list[Row]:
+def summarise(plan: Plan, outcomes: dict[Job, dict[str, Outcome]]) -> list[Row]:
     """A row for each cell, numbered from 1. Controls must come before their cells."""
     rows: dict[Cell, Row] = {}
     evidence: dict[Cell, Evidence] = {}
     for number, (cell, jobs) in enumerate(plan.jobs.items(), 1):
-        own = {job: outcomes[job] for job in jobs}
-        evidence[cell] = Evidence.of(_results(own), any(one.error for one in own.values()))
+        own = {job: outcomes[job][cell.title] for job in jobs}
+        row = rows[cell] = {"cell": number, "labels": cell.labels, "implied": sorted(cell.implied)}
+        row |= {"modality": plan.modalities[cell], **_training(own), "audits": {}}
+        if cell.attack is None:
+            continue
+        evidence[cell] = Evidence.of(_results(own), bool(row["failures"]))
         ours, control = evidence[cell], evidence[cell.control or cell]
-        row = rows[cell] = {"cell": number, "labels": cell.labels}
         row["control"] = rows[cell.control or cell]["cell"]
-        row["modality"] = plan.modalities[cell]
-        row |= _figures(own, row["modality"], ours, control)
+        row["attack"] = AuditSettings(**cell.attack).of_attack(naive=False)
+        _add_content(row, ours, control)
         row["audits"] = {question: judged(question, ours, control) for question in ours.questions}
         row |= {key: row["audits"][CONTENT][key] for key in _OF_CONTENT}
     return list(rows.values())
@@ -45,30 +49,35 @@ def _results(outcomes: dict[Job, Outcome]) -> list[Row]:
     ]
 
 
-def _figures(outcomes: dict[Job, Outcome], modality: str, cell: Evidence, control: Evidence) -> Row:
-    """Those of leakage are the chosen attack's, since only a verdict may pick by the truth."""
+def _training(outcomes: dict[Job, Outcome]) -> Row:
+    histories = [outcome.rounds for outcome in outcomes.values()]
+    failures = {str(job.seed): o.error for job, o in outcomes.items() if o.error}
+    return {
+        "runs": {str(job.seed): job.key for job in outcomes},
+        "failures": failures,
+        "replies_left_out": sum(len(line["failures"]) for lines in histories for line in lines),
+        "batch_size": next((o.batch_size for o in outcomes.values() if not o.error), None),
+        # A mean of the seeds that survived would flatter the cell.
+        "figures": None if failures else _costs(histories) | _checked_epsilon(outcomes),
+    }
+
+
+def _add_content(row: Row, cell: Evidence, control: Evidence) -> None:
+    """The figures are the chosen attack's, since only a verdict may pick by the truth."""
     shown = cell.shown(CONTENT, control)
     scored = shown.attempts[0].results if shown and shown.attempts else []
-    measure = modality_named(modality).leakage if scored else None
+    measure = modality_named(row["modality"]).leakage if scored else None
     leaked = [own.leak.results for own in cell.questions[CONTENT] if own.leak]
     pictured = shown.shown.results if shown and shown.leak else next(iter(leaked), scored)
-    histories = [outcome.rounds for outcome in outcomes.values()]
     described = scored or cell.results
-    row: Row = {
-        "runs": {str(job.seed): job.key for job in outcomes},
-        "failures": {str(job.seed): o.error for job, o in outcomes.items() if o.error},
-        "replies_left_out": sum(len(line["failures"]) for lines in histories for line in lines),
+    row |= {
         "threat_model": described[-1]["threat_model"] if described else [],
         "examples": _examples(pictured, measure) if measure else [],
         "measures": [measure.main, measure.second] if measure else None,
-        "figures": None,
+        "methods": sorted({result["method"] for result in scored}),
     }
-    # A mean of the seeds that survived would flatter the cell.
-    if not row["failures"]:
-        row["figures"] = _costs(histories) | _checked_epsilon(outcomes) | dict.fromkeys(_OF_LEAKAGE)
-        if measure:
-            row["figures"] |= _leakage(scored, measure)
-    return row
+    if row["figures"]:
+        row["figures"] |= _leakage(scored, measure) if measure else dict.fromkeys(_OF_LEAKAGE)
 
 
 def _costs(histories: list[list[Row]]) -> Row:
@@ -106,7 +115,9 @@ def _leakage(messages: list[Row], measure: Leakage) -> Row:
     def over_seeds(key: str) -> Row | None:
         return interval(list(means(key, "seed").values()))
 
+    perceptual = ("lpips", "baseline_lpips") if "lpips" in messages[0]["scores"] else ()
     return {
+        **{key: over_seeds(key) for key in perceptual},
         "leakage": over_seeds(measure.main),
         "baseline": over_seeds(f"baseline_{measure.main}"),
         "worst": max(message["scores"][measure.worst] for message in messages),

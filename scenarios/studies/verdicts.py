@@ -18,6 +18,7 @@ from ..audits.verdicts import (
     tallies,
     why_not_resisted,
 )
+from .evidence import evidence
 from .intervals import interval
 
 _MISSING = "Messages that leak in the control were not captured here."
@@ -47,11 +48,13 @@ class Evidence:
         return next(alike, None)
 
     def most_telling(self, question: str) -> Tally | None:
-        """The kind that leaks most. An audit that suits any size prefers those that arrived."""
+        """The kind that is broken most often, and of those the smallest, where a defence has least
+        help. An audit that suits any size prefers the messages that arrived.
+        """
         known = self.questions.get(question, [])
         if leaking := [own for own in known if own.leak]:
             real = [t for t in leaking if not (t.kind.probe or reads_reconstruction(t.audit))]
-            return max(real or leaking, key=lambda own: _margin(own.shown))
+            return max(real or leaking, key=_exposure)
         return next((own for own in known if own.attempts), next(iter(known), None))
 
     def shown(self, question: str, control: "Evidence") -> Tally | None:
@@ -74,6 +77,7 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
     is_plain = sum(bool(own.attempts) for own in known) == 1 and not (leak and leak.shown.name)
     how = [own.text + (f" ({own.shown.name})" if own.shown.name else "") for own in leaking]
     first = shown.attempts[0] if shown and shown.attempts else None
+    told = shown if shown and shown.leak else leak
     return {
         "measure": shown.measure if shown else "",
         "on": shown.text if shown else "",
@@ -84,7 +88,9 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
         "caveats": shown.caveats if shown else [],
         "verdict": _verdict(leak, why),
         "how": None if is_plain else " and from ".join(how) or None,
+        "evidence": told and evidence(told, [own for own in leaking if own is not told]),
         "why": why,
+        "examples": shown and _client_size(shown),
         "is_probe": bool(shown and shown.kind.probe),
         # A reconstruction's are in the row's other figures.
         "findings": [asdict(f) for f in first.findings]
@@ -123,7 +129,15 @@ def _kind(own: Tally, why: str | None) -> Row:
         for attempt in own.attempts
     ]
     verdict = _verdict(own if own.leak else None, why)
-    return {"on": own.text, "verdict": verdict, "why": why, "attacks": attacks}
+    size = _client_size(own)
+    return {"on": own.text, "examples": size, "verdict": verdict, "why": why, "attacks": attacks}
+
+
+def _client_size(own: Tally) -> float | None:
+    """The mean number of examples that one client put into these messages."""
+    results = [r for attempt in own.attempts[:1] for r in attempt.results if r.get("examples")]
+    sizes = [r["examples"] / r.get("message", {}).get("clients", 1) for r in results]
+    return fmean(sizes) if sizes else None
 
 
 def _figures(attempt: Attempt | None) -> Row:
@@ -138,5 +152,6 @@ def _figures(attempt: Attempt | None) -> Row:
     return {"figure": interval(figures), "baseline": interval(baselines)}
 
 
-def _margin(attempt: Attempt) -> float:
-    return fmean(finding.figure - finding.baseline for finding in attempt.findings)
+def _exposure(own: Tally) -> tuple[float, float, float]:
+    margin = fmean(finding.figure - finding.baseline for finding in own.shown.findings)
+    return own.broken / own.messages, -(_client_size(own) or 0), margin

@@ -15,13 +15,20 @@ Series = tuple[Sequence[float], Sequence[float]]
 
 
 def new_axes(x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5, 3.1), layout="constrained")
-    axes = figure.subplots()
-    axes.set(xlabel=x_label, ylabel=y_label)
-    axes.set_prop_cycle(color=COLOURS)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
+    figure, (axes,) = new_panels(x_label, [y_label])
     return figure, axes
+
+
+def new_panels(x_label: str, y_labels: Sequence[str]) -> tuple[Figure, list[Axes]]:
+    """Side by side, one for each of `y_labels`."""
+    figure = Figure(figsize=(2.5 + 2.5 * len(y_labels), 3.1), layout="constrained")
+    panels = list(figure.subplots(1, len(y_labels), squeeze=False)[0])
+    for axes, y_label in zip(panels, y_labels, strict=True):
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.set_prop_cycle(color=COLOURS)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
 
 
 def line_chart(

@@ -9,10 +9,11 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
+from attacks.images.modality import likenesses
 from meta import Params
 
 from .figures import png_bytes
-from .formats import number, percent
+from .formats import counted, number, percent
 from .view import VIEWS, Card, Cards, Cell, Comparison, Measure, Pair, Scores, View
 
 _PER_ROW = 8
@@ -44,6 +45,15 @@ class ImageView(View):
                 f"in its batch or in a pool of {pool} public images."
             )
         return text
+
+    def evidence(self, scores: list[Scores]) -> str:
+        found = [image for own in scores for image in likenesses(own)]
+        best = max(found, key=lambda image: image["psnr"] - image["baseline_psnr"])
+        return (
+            f"They gave {counted(len(found), 'image')}, the best at {best['psnr']:.1f} dB and SSIM "
+            f"{number(best['ssim'])} (baseline {best['baseline_psnr']:.1f} and "
+            f"{number(best['baseline_ssim'])})."
+        )
 
     def columns(self, scores: list[Scores]) -> dict[str, Cell]:
         columns = {"PSNR, dB (baseline)": _PSNR.beside("psnr")}

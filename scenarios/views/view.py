@@ -104,6 +104,17 @@ class View(Component):
         """How the score called `key` is labelled and formatted."""
         return self.measures.get(key) or Measure(key.replace("_", " ").capitalize())
 
+    def evidence(self, scores: list[Scores]) -> str:
+        """A sentence on what broken messages gave away: the score that beat its baseline most."""
+        pairs = [(key, own[key], own.get(f"baseline_{key}")) for own in scores for key in own]
+        known = [pair for pair in pairs if all(isinstance(value, float) for value in pair[1:])]
+        known = [pair for pair in known if pair[0] in self.measures or not self.measures]
+        if not known:
+            return ""
+        key, value, baseline = max(known, key=lambda pair: pair[1] - pair[2])
+        title, show = self.measure(key).title, self.measure(key).show
+        return f"{title} reached {show(value)}, against a baseline of {show(baseline)}."
+
     def columns(self, scores: list[Scores]) -> dict[str, Cell]:
         """Of a table with a row for each attack. An attack that was not scored has `{}`."""
         known = [key for score in scores for key in score if f"baseline_{key}" in score]

@@ -12,8 +12,12 @@ from scipy import optimize, stats
 from small_study import NASTY
 
 import scenarios
+from scenarios.reports.point_names import name_points
 from scenarios.reports.study_csv import as_csv
-from scenarios.reports.study_tables import as_latex, study_table
+from scenarios.reports.study_latex import as_latex
+from scenarios.reports.study_tables import study_table
+from scenarios.views.figures import new_axes
+from scenarios.views.view import view_named
 
 
 def test_figures_are_those_of_the_runs(finished):
@@ -56,6 +60,44 @@ def test_the_latex_table_compiles(finished, tmp_path):
     (tmp_path / "paper.tex").write_text(f"{start}\n{table}\\end{{document}}", encoding="utf-8")
     subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], cwd=tmp_path, check=True)
     assert (tmp_path / "paper.pdf").exists()
+
+
+def test_the_table_names_the_attack_and_what_shows_each_leak(finished):
+    table = (finished[0] / "out" / "table.tex").read_text(encoding="utf-8")
+    for text in ("(closed-form", "0.1 s of wall time", "The batch size is 16", "& SSIM &"):
+        assert text in table
+    assert table.count(r"leaks\textsuperscript") == table.count("& leaks") > 0
+    best = finished[1][0]["figures"]["worst"]
+    assert f"8 of 8 messages that arrived. They gave 8 images, the best at {best:.1f} dB" in table
+
+
+def test_a_leak_that_the_means_hide_is_explained():
+    def image(psnr, ssim):
+        return {"psnr": psnr, "ssim": ssim, "baseline_psnr": 13.2, "baseline_ssim": 0.1}
+
+    said = view_named("images").evidence([{"images": [image(13.6, 0.62), image(14, 0.1)]}])
+    assert said == "They gave 1 image, the best at 13.6 dB and SSIM 0.62 (baseline 13.2 and 0.10)."
+
+
+def test_a_table_too_large_for_a_page_is_continued(finished):
+    rows = [
+        row | {"labels": row["labels"] | {"compressor": f"{at:02}" * 20, "defence": "none"}}
+        for at, row in enumerate(finished[1] * 10)
+    ]
+    tables = as_latex(rows).split(r"\begin{tabular}")[1:]
+    assert all(table.count(r"\\") <= 25 for table in tables)
+    assert not any("& SSIM" in table and "& Verdict" in table for table in tables)
+    assert sum("& SSIM" in table for table in tables) == 2
+
+
+def test_names_of_points_that_coincide_do_not_cover_each_other():
+    figure, axes = new_axes("x", "y")
+    named = [(f"defence {at}", (1, 0.5)) for at in range(6)] + [("$", (0, 0))]
+    axes.plot([0, 1], [0, 1])
+    name_points(axes, named)
+    figure.draw_without_rendering()
+    boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 7
 
 
 def test_greek_in_a_label_becomes_mathematics(finished):

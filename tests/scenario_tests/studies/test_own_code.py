@@ -122,7 +122,9 @@ def test_a_job_brings_its_plug_ins_to_a_machine_that_lacks_them(tmp_path):
         file.with_name("faraway.py"): b"SCALE = 0.5",
     }
     settings = {"model": "mlp", "rounds": 1, "max_examples": 1, "capture": {"rounds": [1]}}
-    job = Job("key", 0, settings | {"defences": ["shrink"]}, {"seconds": 0.1}, (file,), sources)
-    outcome = job.run(tmp_path / "run")
+    job = Job(
+        "key", 0, settings | {"defences": ["shrink"]}, {"cell": {"seconds": 0.1}}, (file,), sources
+    )
+    outcome = job.run(tmp_path / "run")["cell"]
     assert outcome.error is None
     assert "shrink" in " ".join(outcome.attacks[0]["threat_model"])
