@@ -39,17 +39,21 @@ def as_latex(rows: list[Row]) -> str:
     parts = [(costs, ["Utility and cost.", *captions.setup(rows), *captions.guarantees(rows)], [])]
     if asked := questions(rows):
         about = [captions.batches(rows), captions.seeds(rows)]
-        content = [*content_columns(rows), _verdicts(CONTENT, rows, "Verdict")]
+        content = [*content_columns(rows), _verdicts(CONTENT, rows)]
         said = [
             "Reconstruction.",
             captions.attack(rows),
             *captions.sources(rows, [CONTENT]),
             *about,
         ]
-        parts.append((content, said, [f"{captions.SCORES} {captions.MEANINGS}"]))
+        notes = [f"{captions.SCORES} {captions.MEANINGS}"]
+        parts.append((content, said, notes))
         for question in (question for question in asked if question != CONTENT):
-            said = captions.sources(rows, [question]) or [f"{question_title(question)}."]
-            parts.append((_audit_columns(question, rows), [*said, *about], []))
+            if said := captions.sources(rows, [question]):
+                parts.append((_audit_columns(question, rows), [*said, *about], []))
+            else:  # Its table would be empty.
+                reasons = dict.fromkeys(text for row in rows for text in remarks(question, row))
+                notes.append(" ".join([f"{question_title(question)} was not measured.", *reasons]))
     labels = label_columns(rows)
     tables = [
         _table([*labels, *own], " ".join(filter(None, said)), notes, slice(at, at + _MOST_ROWS))
@@ -80,12 +84,12 @@ def _audit_columns(question: str, rows: list[Row]) -> list[Column]:
         shown = [percent(fmean(own) if own else None) for own in rates]
         columns.append(Column(f"TPR at {FPR:.0%} FPR", shown))
     broken = [f"{own['broken']}/{own['messages']}" if own else MISSING for own in audits]
-    return [*columns, Column("Broken", broken), _verdicts(question, rows, "Verdict")]
+    return [*columns, Column("Broken", broken), _verdicts(question, rows)]
 
 
-def _verdicts(question: str, rows: list[Row], title: str) -> Column:
+def _verdicts(question: str, rows: list[Row]) -> Column:
     cells = [verdict_of(question, row) for row in rows]
-    return Column(title, cells, is_text=True, notes=[remarks(question, row) for row in rows])
+    return Column("Verdict", cells, is_text=True, notes=[remarks(question, row) for row in rows])
 
 
 def _width(column: Column) -> int:

@@ -63,7 +63,7 @@ def test_a_regression_shows_its_own_metric(tmp_path):
         last["personal_rmse"],
     ]
     table = (tmp_path / "table.tex").read_text(encoding="utf-8")
-    assert "& RMSE &" in table
+    assert "RMSE & Personal &" in table
     assert f"{last['rmse']:#.4g}" in table
     assert (tmp_path / "figures" / "leakage-rmse-1.pdf").exists()
     assert "the task regression" in line["threat_model"]
