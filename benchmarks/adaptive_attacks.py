@@ -1,9 +1,15 @@
 """Public maps of the update, each attacked from its `apply` alone, beside the undefended message.
 
 python benchmarks/adaptive_attacks.py --data CIFAR10_FOLDER
+
+Each client takes one SGD step on an untrained `cnn`, and all rows have the same CIFAR-10 test
+images. Labels are withheld. The defences here have only an `apply`, with no stand-in and no
+declaration. A bold row is the control for the rows below it. The seconds are those of trying out
+the channel for one message.
 """
 
 import argparse
+import re
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -125,11 +131,11 @@ def trial(victim: Victim) -> tuple[float, int, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--only", default="", help="The rows whose titles hold this text.")
+    parser.add_argument("--only", default="", help="A regular expression for the rows' titles.")
     options = parser.parse_args()
     cifar, rows = Cifar(options.data, Path()), []
     for title, channel in CHANNELS.items():
-        if options.only in title:
+        if re.search(options.only, title):
             case = Case(title, 1, 1, model="cnn", training=ONE_STEP, channel=channel)
             trials = {
                 count: [trial(cifar.victim(replace(case, count=count), n)) for n in range(clients)]

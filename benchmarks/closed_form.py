@@ -1,6 +1,17 @@
 """Measure the closed form and label recovery on a dataset's test images.
 
 Run it as `python benchmarks/closed_form.py DATASET`, with a name such as cifar10, or a path.
+
+The attacks were tuned on training images. Batch `k` draws its images, and its weights if the model
+is untrained, from seed `k`, and none is left out. Unless a row says otherwise, the client takes one
+SGD step in eval mode, and labels are withheld. The attack is the default, with no time limit.
+`--folder` keeps the trained models, and gets a picture of each row's first batch.
+
+"Exact" is the share of images for which a recovered row is within 1% of what the first dense layer
+took. "Certified" is the share that the attacker was sure of, and "Wrongly" counts the certified
+rows that were not exact. Labels are scored by the overlap of the true and the guessed counts,
+beside an "even guess" that names each class in turn. A well-trained model hides label counts
+better, since an example that it predicts rightly adds almost nothing to the gradient.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Measured payload sizes, errors and times for one update of torchvision's ResNet-18.
 
 python benchmarks/compression_sizes.py
+
+The model is untrained and the images are random. Bytes include the header. The error is the norm of
+what was lost over the update's norm. Times are single runs, with serialising and all checks.
 """
 
 import time

@@ -1,9 +1,14 @@
 """A DP-SGD client's epoch beside Opacus's, in its default mode and with ghost clipping.
 
 OMP_NUM_THREADS=1 python benchmarks/dp_sgd_speed.py
+
+Times are CPU time, so run it on one thread.
+
+The contenders take five turns each, and the ratio is to the quicker of Opacus's two modes.
 """
 
 import copy
+import time
 import warnings
 from collections.abc import Callable
 
@@ -56,7 +61,8 @@ def compare(name: str) -> list[str]:
     )
     data = TensorDataset(*examples.batch())
     peers = {mode: opacus_epoch(copy.deepcopy(model), data, mode) for mode in ("hooks", "ghost")}
-    times = median_seconds(peers | {"ours": lambda: training.run(model, examples)}, rounds=5)
+    contenders = peers | {"ours": lambda: training.run(model, examples)}
+    times = median_seconds(contenders, rounds=5, clock=time.process_time)
     ratio = min(times[mode] for mode in peers) / times["ours"]
     return [name, *(f"{seconds * 1e3:.0f}" for seconds in times.values()), f"{ratio:.2f}"]
 

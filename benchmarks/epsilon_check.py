@@ -1,6 +1,13 @@
 """How well canary clients estimate a central epsilon, and which faults they name.
 
 python benchmarks/epsilon_check.py [accuracy] [settings] [faults] [alarms]
+
+Each mechanism gets the noise that the accountant asks for at a delta of 1e-5, and brackets hold the
+estimate's 99% interval. The Flower rows are its server-side wrappers. `accuracy` and `settings`
+check sound mechanisms, `faults` broken ones, and `alarms` counts false alarms over 20 seeds.
+
+The check measures only the sum of updates. An adaptive clip also spends epsilon on a noisy count,
+so its estimate is low, and more so with few clients.
 """
 
 import argparse

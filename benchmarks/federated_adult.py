@@ -1,6 +1,8 @@
 """UCI Adult among 20 clients with default settings, beside central models on the same features.
 
 python benchmarks/federated_adult.py FOLDER_WITH_ADULT_DATA_AND_TEST
+
+Clients hold equal random shares of adult.data. Accuracy is on adult.test, after the last round.
 """
 
 import sys

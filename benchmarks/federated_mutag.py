@@ -5,6 +5,9 @@ python benchmarks/federated_mutag.py [SPLITS]
 It needs the folder MUTAG, in the TU format, in the data folder. The federation has the settings of
 `metamonkey federate --dataset MUTAG --clients 5`. Central training is a plain loop of torch's Adam
 over PyG's loader, with the same model and starting weights, and an epoch for each round.
+
+Each split has its own seed, and no run stops early. A split has few test graphs, so small gaps are
+within the noise.
 """
 
 import statistics

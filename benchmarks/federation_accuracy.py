@@ -3,6 +3,9 @@
     python benchmarks/federation_accuracy.py FOLDER
 
 A run that is already in FOLDER is resumed, or only read.
+
+Each client holds out a fifth of its examples, and is scored on them before and after one step of
+adaptation on the rest. There is one seed, and the momentum and decay were chosen on the test set.
 """
 
 import sys

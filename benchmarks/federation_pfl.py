@@ -1,16 +1,23 @@
 """A round beside pfl-research's, on the same clients, model, steps and test set.
 
-    OMP_NUM_THREADS=1 python benchmarks/federation_pfl.py [digits] [central-dp] [cifar]
+    OMP_NUM_THREADS=1 python benchmarks/federation_pfl.py [--cpu-time] [digits] [central-dp] [cifar]
 
-Whole runs take turns. Ours also writes each round's line and checkpoint, and pfl writes nothing.
+Whole runs take turns. Ours also encodes every message and writes each round's line and checkpoint,
+and pfl writes nothing. `--cpu-time` suits a busy machine, but leaves out our waits for the disk.
+
+Install pfl without its own pins, so that both sides run on the same torch:
+
+    pip install -c constraints.txt multiprocess dill absl-py dm-tree attrs
+    pip install --no-deps pfl==0.6.0 dp-accounting prv-accountant
 """
 
+import argparse
 import contextlib
 import io
 import statistics
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -54,31 +61,32 @@ CASES: dict[str, dict[str, Any]] = {
         "training": {"batch_size": 50, "optimizer": {"learning_rate": 0.05}},
     },
 }
+Clock = Callable[[], float]
 Timed = tuple[list[float], float]
 """When each round ended, and the last one's accuracy."""
 
 
-def ours(config: harness.FederationConfig) -> Timed:
+def ours(config: harness.FederationConfig, clock: Clock) -> Timed:
     ends: list[float] = []
     with tempfile.TemporaryDirectory() as out:
-        run = scenarios.federate(config, out, callback=lambda _: ends.append(time.perf_counter()))
+        run = scenarios.federate(config, out, callback=lambda _: ends.append(clock()))
         return ends, run.rounds()[-1]["accuracy"]
 
 
 class _Scoring(TrainingProcessCallback):
     """The test set after each round, by our own function, so that it costs both the same."""
 
-    def __init__(self, federation: Federation) -> None:
-        self.federation, self.ends, self.accuracy = federation, [], 0.0
+    def __init__(self, federation: Federation, clock: Clock) -> None:
+        self.federation, self.clock, self.ends, self.accuracy = federation, clock, [], 0.0
 
     def after_central_iteration(self, _: Any, model: Any, **__: Any) -> tuple[bool, Metrics]:
         task, test = self.federation.task, self.federation.data.test_examples()
         self.accuracy = evaluate(model.pytorch_model, task, test, torch.device("cpu"))["accuracy"]
-        self.ends.append(time.perf_counter())
+        self.ends.append(self.clock())
         return False, Metrics()
 
 
-def theirs(federation: Federation) -> Timed:
+def theirs(federation: Federation, clock: Clock) -> Timed:
     """Its clients' examples are normalised beforehand, and they are scored only in round 1."""
     config, training, network = federation.config, federation.training, federation.new_model()
     network.loss = lambda inputs, targets: cross_entropy(network(inputs), targets)
@@ -91,7 +99,7 @@ def theirs(federation: Federation) -> Timed:
     if config.privacy:
         mechanism = GaussianMechanism(config.privacy.clip, config.privacy.noise_multiplier)
         privacy.append(CentrallyAppliedPrivacyMechanism(mechanism))
-    scoring = _Scoring(federation)
+    scoring = _Scoring(federation, clock)
     with contextlib.redirect_stdout(io.StringIO()):
         FederatedAveraging().run(
             algorithm_params=NNAlgorithmParams(
@@ -113,10 +121,10 @@ def theirs(federation: Federation) -> Timed:
     return scoring.ends, scoring.accuracy
 
 
-def compare(name: str) -> list[str]:
+def compare(name: str, clock: Clock) -> list[str]:
     config = harness.FederationConfig(**CASES[name])
     federation = Federation(config)
-    turns = [(theirs(federation), ours(config)) for _ in range(TURNS)]
+    turns = [(theirs(federation, clock), ours(config, clock)) for _ in range(TURNS)]
     cells, medians = [], []
     for runs in zip(*turns, strict=True):
         rounds = [end - start for ends, _ in runs for start, end in pairwise(ends)]
@@ -126,6 +134,11 @@ def compare(name: str) -> list[str]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=list(CASES))
+    parser.add_argument("--cpu-time", action="store_true")
+    options = parser.parse_args()
+    clock = time.process_time if options.cpu_time else time.perf_counter
     print(describe_machine())
     header = ["", "pfl, ms", "Accuracy", "Ours, ms", "Accuracy", "Times as fast"]
-    print_table("The median round", header, [compare(name) for name in sys.argv[1:] or CASES])
+    print_table("The median round", header, [compare(name, clock) for name in options.cases])

@@ -4,6 +4,12 @@ python benchmarks/fewshot_cora.py [--only accuracy|tuning|speed]
 
 `tuning` scores the `CANDIDATES` on validation tasks of other splits of the classes, with another
 seed. `accuracy` scores the `CHOSEN` settings on test tasks.
+
+Validation tasks choose how many iterations, or epochs of pre-training, are kept, and 0 means
+untrained weights. Cora has only seven classes, so the tuning splits share classes with the reported
+ones, but no test pair. Differences are paired by task. Their interval over tasks holds for these
+splits, and the one over splits for Cora's splits at large. `speed` times stacked tasks beside one
+at a time.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """GATClassifier on Cora's standard split: accuracy over ten seeds, and an epoch beside PyG's.
 
 OMP_NUM_THREADS=1 python benchmarks/graph_cora.py --data DIR [--only accuracy|speed]
+
+A fit sees no validation label. The defaults were chosen on the validation nodes, with other seeds.
+The peer is PyG's stock recipe, with dense features and one output head. The classifier's epoch is a
+whole fit, input handling included, divided by its epochs. It keeps features sparse and computes
+only the two hops that reach a label, so labelling every node shows the first saving alone.
 """
 
 import argparse

@@ -3,6 +3,16 @@
     METAMONKEY_DATA=DATA python benchmarks/graph_inversion.py --results DIR
 
 Each finished trial is stored in DIR, and a second call resumes. Times are CPU time on one thread.
+
+The victims are breadth-first subgraphs with every node labelled, around odd-numbered roots in a
+fixed order. The attack was tuned on even roots and other model seeds, though neighbourhoods can
+overlap. It runs with its defaults and no time limit. Scores are means over graphs, after matching
+nodes one to one.
+
+With nearly as many nodes as the layer has units, the hidden rows no longer single out
+neighbourhoods, and duplicate nodes are often wrong. Rounding hides weak nodes. Under dropout no
+result is verified, even an exact one. A verified graph may still have wrong labels that give the
+same gradient.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Fit and predict generated graphs of mean degree 10 with 50 features, each in a fresh process.
 
 OMP_NUM_THREADS=1 python benchmarks/graph_scale.py [--graph communities|random] [--nodes N ...]
+
+The fit includes METIS, and the peak memory includes libraries and data. Accuracy is on the
+unlabelled nodes, beside logistic regression on the features alone. An epoch of a small graph has
+few steps, so raise `--epochs` there. In a `random` graph, batches lose most edges.
 """
 
 import argparse

@@ -3,6 +3,21 @@
     python benchmarks/inversion.py --data CIFAR10_FOLDER --results FOLDER
 
 Each finished attack is stored in the results folder with a picture, and a second run resumes.
+
+Install the peer without its own pins:
+
+    pip install --no-deps breaching hydra-core omegaconf antlr4-python3-runtime==4.9.3 lmdb
+
+Our settings were chosen on training images and generated ones. Our attack gets no labels, and its
+time includes finding them and all preparation. The naive attack is ours, but takes what arrived for
+a plain gradient. The budget is CPU time, so a slower processor gives lower figures.
+
+breaching gets the true labels in their true order. Each preset runs for as many iterations as fill
+the time, and the table has the best by PSNR. Its warm-up takes at most a fifth of the iterations.
+The feature prior of `modern` is off on several steps, where it raises an error, and under signs and
+Adam, which hide the features. On ResNet-20 it also runs `seethroughgradients`, with the batch's
+statistics. Its `april_analytic` does not apply to `vit`: it needs timm's layout, and a first block
+without its norm and residual connection.
 """
 
 import argparse

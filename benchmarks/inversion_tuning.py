@@ -4,6 +4,9 @@
 
 It prints the mean roughness of those images, which sets the prior's weight under noise, and the
 PSNR that each `balance` reaches through each case's model and channel.
+
+The default `balance`, the step sizes and the rules for a wide head and for train-mode BatchNorm
+rest on a few short runs, so better values may exist.
 """
 
 import argparse

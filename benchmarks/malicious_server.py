@@ -2,6 +2,16 @@
 
 Run it as `python benchmarks/malicious_server.py FOLDER`, where the folder has `train/CLASS/` and
 `test/CLASS/`. It saves pictures of the CNN's images under `--results`.
+
+The method was tuned on training images. The server has some of those, and knows how many examples a
+client holds. Each trial has its own victims and projection, none is left out, and labels are
+withheld. Clients train for one epoch, and in a sum they share the images among them.
+
+An input is "exact" if some guess lies within 1% of its length. "Same bytes" is the share of images
+that round to the true ones. "Labels" is the share of the exact images whose label is right. "Called
+pure" is the share of the guesses that the attacker took for single images that are exact. The
+`distorted` table is no measure of a defence, since the server did not choose its weights to
+overcome one.
 """
 
 import argparse

@@ -1,6 +1,15 @@
 """Time one second-order meta-step beside higher, torchopt and a hand-written vmap loop.
 
 Run it as `python benchmarks/maml_speed.py`, with the `bench` extra. It prints Markdown tables.
+
+Contenders take turns in one process, so compare within a row. Without `--cpu-time` it measures wall
+time on all threads. With `--device cuda` it waits for the GPU before each reading of the clock. It
+stops if higher or torchopt disagrees with our meta-gradient in float64.
+
+The MLP is 1-40-40-1, with 10 support and 10 query points. As an `nn.Sequential`, its few plain SGD
+steps are kept as low-rank factors, with no copy of the weights for each task. Conv-4 is 64 wide, on
+5-way 1-shot tasks of 28x28 images with 5 queries for each class. Its tasks run as the groups of one
+convolution. Memory is the most that live tensors hold at once.
 """
 
 import argparse

@@ -4,6 +4,12 @@
 
 The data is under $METAMONKEY_DATA: cifar10-jpeg, adult and Cora. Victims come from the first half
 of each federation's clients. `--tuning` takes the second half, on which settings were chosen.
+
+A message is one local epoch from a trained model, and is tested against up to 1,000 non-members.
+The CIFAR-10 models are trained centrally on members and non-members alike, and the others by a
+federation. The sums are of the same ten clients, in other orders and with other candidates. The raw
+cosine compares each candidate's gradient with the update, without whitening. A graph has only about
+a hundred non-members, so `cora-noise` shows how far a TPR strays by luck.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Memory and file sizes of a LoRA run on distilgpt2, and of holding all of its Observations."""
+"""Memory and file sizes of a LoRA run on distilgpt2, and of holding all of its Observations.
+
+The clients train for one round, and every message is captured. The process then opens each
+Observation and copies its model, as an attack does. Memory is the process's resident set.
+"""
 
 import argparse
 import random

@@ -1,6 +1,12 @@
 """The default attack on each published defence, beside one undefended control.
 
 python benchmarks/published_defences.py --data CIFAR10_FOLDER
+
+Victims hold CIFAR-10 test images, and the attack's settings were chosen on training images. The
+defences have their defaults, but PRECODE's code is shorter, to save time. Each image is paired with
+one reconstruction. The baseline is the mean of 1,000 training images. Mixup does nothing to a
+single image, and Soteria matters most where the dense layer that it prunes holds most of the
+weights.
 """
 
 import argparse

@@ -3,6 +3,10 @@
     python benchmarks/table_inversion.py FOLDER_WITH_ADULT_DATA_AND_TEST
 
 Victims hold rows of adult.data, and adult.test is public. `--tuning` swaps the two.
+
+The model is an untrained `mlp`. Unless a row says otherwise, a victim takes one SGD step on 8 rows.
+The attack uses no public rows, so it can score below the commonest values. Such a score bounds
+nothing, since an attacker who adds public knowledge may do better.
 """
 
 import argparse

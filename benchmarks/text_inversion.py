@@ -4,6 +4,15 @@
 
 Each finished trial is stored in DIR, and a second call resumes. The tables cover all that DIR
 holds. Times are CPU time on one thread.
+
+The attack was tuned on the training split, and has no time limit. "Exact" counts the sentences that
+are right in every token, and "Verified" counts messages. The other scores are means over messages,
+and their brackets hold the score of as many sentences from the public training split. Recall and
+precision are those of the set of distinct tokens.
+
+A row with a number of tokens takes random sentences while they fit. LoRA adapts the attention's
+input projection, and before a later round it has had ten steps of Adam on training sentences. Noise
+has its standard deviation on each entry, and top-k keeps its share of all the entries together.
 """
 
 import argparse

@@ -4,6 +4,10 @@
 
 The data is $METAMONKEY_DATA/clinc150/data_full.json. The test's settings were chosen on the first
 15 intents' training sentences and on validation sentences, and the clients here hold neither.
+
+The model has frozen embeddings, and has had one round on other sentences. A client's sentences are
+tested against as many non-members of the same labels or, for next-token prediction, the same
+lengths. With so few candidates the intervals are wide, and `--messages` averages over more clients.
 """
 
 import argparse
