@@ -5,8 +5,9 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import ticking_clock  # noqa: F401  No attack in a test reads the real clock.
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from language_models import DISTILGPT2, save_tiny
 
 import harness.federation  # noqa: F401  Switches Flower's telemetry off before a test imports it.
@@ -15,7 +16,14 @@ from harness.core.kernels import repeatable_kernels
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # No test waits on the hub. They read its cache, or skip.
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=25,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 

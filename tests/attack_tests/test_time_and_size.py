@@ -1,11 +1,13 @@
 """An attack keeps its time, and refuses what cannot fit in memory."""
 
+import time
 from dataclasses import replace
 
 import pytest
 import torch
 import torch_geometric.nn as pyg
 from graph_victims import CLASSES, WORDS, Stack, observe, private_graph
+from ticking_clock import PRODUCTS_CLOCK, TICK
 from torch import nn
 from victims import gradient_victim, small_cnn, training_victim
 
@@ -120,3 +122,8 @@ def test_too_many_images_are_not_scored(monkeypatch):
     found = attacks.Reconstruction(images, labels, "test", 0.0)
     with pytest.raises(InputError, match="Scoring 20,000 images"):
         attacks.score_images(found, images, labels, mean_image=images.mean(0))
+
+
+def test_a_budget_reads_wall_time_everywhere_but_in_the_tests():
+    assert PRODUCTS_CLOCK is time.monotonic
+    assert Budget(1).elapsed() == TICK

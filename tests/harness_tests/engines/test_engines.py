@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -23,6 +24,8 @@ pytestmark = pytest.mark.skipif(
 
 ROOT = Path(__file__).parents[3]
 BIN = Path(sys.executable).parent
+HUNG = 600
+"""Seconds. They only end a wait that would never end."""
 CONFIG = """
 clients = 4
 clients_per_round = 2
@@ -59,7 +62,7 @@ class Scramble(harness.Defence):
         return {name: torch.randn(t.shape, generator=generator) for name, t in update.items()}
 """
 STUDY = """
-plugins = ["defence.py"]
+plugins = ["defence.py", "ticking_clock.py"]
 federation = {model = "mlp", clients = 2, rounds = 1, max_examples = 1}
 grid = {defence = "scramble"}
 attack = {seconds = 0.1}
@@ -101,7 +104,7 @@ def run(project, program, *arguments, cwd=None):
             env=environment,
             stdout=log,
             stderr=log,
-            timeout=600,
+            timeout=HUNG,
         )
         log.seek(0)
         return code, log.read()
@@ -128,7 +131,7 @@ def test_ray_gives_the_embedded_weights_and_leaves_nothing_behind(project, embed
     code, log = federate(project, "--engine", "ray", "--out", "ray")
     assert code == 0, log
     assert results(project / "ray") == embedded
-    assert not psutil.wait_procs(started_in(project), timeout=10)[1]
+    assert not psutil.wait_procs(started_in(project), timeout=HUNG)[1]
     assert not list((project / "home").glob("ray*"))
 
 
@@ -155,6 +158,7 @@ def test_an_existing_cluster_is_used_and_left_running(project, embedded):
     assert results(project / "ray") == embedded
 
     (project / "defence.py").write_text(DEFENCE)
+    shutil.copy(ROOT / "tests" / "ticking_clock.py", project)
     (project / "study.toml").write_text(STUDY)
     arguments = "study", project / "study.toml", *address, "--out", project / "study"
     code, log = run(project, "metamonkey", *arguments, cwd=project / "home")

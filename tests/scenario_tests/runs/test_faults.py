@@ -4,7 +4,6 @@ import random
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -125,22 +124,34 @@ def test_a_disk_that_fills_at_any_write_loses_nothing(tmp_path, monkeypatch):
     assert allowed >= 15
 
 
+KILLED_INSIDE_A_CHECKPOINT = """
+import itertools, os, runpy, signal, sys
+
+checkpoints = itertools.count(1)
+
+def kill(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("server.safetensors"):
+        if next(checkpoints) == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+sys.addaudithook(kill)
+runpy.run_module("scenarios.cli", run_name="__main__")
+"""
+
+
 def test_kill_9_then_resume_gives_the_unbroken_run(command, tmp_path):
+    """It dies when a round's client states are in place, and the server's is not yet."""
     (tmp_path / "run.toml").write_text(
-        'clients = 4\nrounds = 25\nmax_examples = 8\nstrategy = "fedavgm"\n'
+        'clients = 4\nrounds = 5\nmax_examples = 8\nstrategy = "fedavgm"\n'
         'compressor = "topk"\nerror_feedback = true\nthreads = 1'
     )
     command("federate", tmp_path / "run.toml", "--out", tmp_path / "unbroken")
     killed = tmp_path / "killed"
-    arguments = "-m", "scenarios.cli", "federate", tmp_path / "run.toml", "--out", killed
-    with subprocess.Popen([sys.executable, *arguments], stderr=subprocess.DEVNULL) as process:
-        while (
-            process.poll() is None and not (killed / "checkpoint" / "server.safetensors").exists()
-        ):
-            time.sleep(0.005)
-        time.sleep(random.Random(0).uniform(0, 0.05))
-        process.kill()
-    assert process.returncode == -signal.SIGKILL
+    arguments = "federate", tmp_path / "run.toml", "--out", killed
+    code = subprocess.call([sys.executable, "-c", KILLED_INSIDE_A_CHECKPOINT, *arguments])
+    assert code == -signal.SIGKILL
+    assert (killed / "checkpoint" / "server.safetensors").exists()
+    assert list(killed.glob("checkpoint/.server.safetensors.*"))
     assert not (killed / "model.safetensors").exists()
     command("federate", "--resume", "--out", killed)
     assert results(killed) == results(tmp_path / "unbroken")
