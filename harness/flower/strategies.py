@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from flwr.app import RecordDict
+from flwr.app import ArrayRecord, RecordDict
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.multikrum import compute_distances
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -212,6 +212,13 @@ class Bulyan(Krum):
         return server if len(total[1]) < self.fewest_replies() else super().finish(total, server)
 
 
+class _UncollectedRecord(ArrayRecord):
+    """Flower's Bulyan has each record collect all the process's garbage, which dwarfs the rule."""
+
+    def to_numpy_ndarrays(self, *, keep_input: bool = True) -> list[np.ndarray]:
+        return [(self[key] if keep_input else self.pop(key)).numpy() for key in list(self)]
+
+
 def _repeated_krum(contents: list[RecordDict], malicious: int, count: int) -> list[RecordDict]:
     """The paper scores the rest anew after each pick, where Flower's default scores them once."""
     distances = compute_distances([only_arrays(content)[1] for content in contents])
@@ -221,4 +228,7 @@ def _repeated_krum(contents: list[RecordDict], malicious: int, count: int) -> li
         neighbours = max(len(rest) - malicious - 2, 1)
         scores = np.sort(distances[np.ix_(rest, rest)])[:, 1 : neighbours + 1].sum(1)
         picked.append(contents[rest.pop(scores.argmin())])
+    for content in picked:
+        key, arrays = only_arrays(content)
+        content[key] = _UncollectedRecord(dict(arrays))
     return picked
