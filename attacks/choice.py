@@ -10,6 +10,7 @@ from harness.core.devices import full_precision
 from harness.core.errors import InputError
 from harness.core.randomness import borrowed_torch_generator, derive_seed
 from harness.observation import Observation
+from meta.internals import find
 
 from .attack import ATTACKS, Budget, Reconstruction
 from .modality import modality_name, modality_named
@@ -55,6 +56,9 @@ def invert(
     modality = modality_named(modality_name(observation.inputs))
     attack = None if method is None else ATTACKS.resolve(method)
     run = modality.attack if attack is None else attack.run
+    if seconds is not None:
+        # torch imports this on first use, which would take seconds from a process's first attack.
+        find("torch._dynamo")
     budget = Budget(seconds, progress, clock)
     is_aware = getattr(attack, "channel_aware", True)
     device = next(observation.model.parameters()).device

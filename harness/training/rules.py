@@ -31,6 +31,8 @@ class Rule(Stage):
 
     parts: ClassVar[int] = 1
     """Into how many batches a step's examples are cut, each of which the model sees by itself."""
+    per_example: ClassVar[bool] = False
+    """Whether a step needs each example's gradient apart."""
 
     @property
     def passes(self) -> int:
@@ -133,6 +135,8 @@ class DPSGD(Rule):
         noise_multiplier: The standard deviation of the noise on the sum, in units of `clip`.
         epsilon: In place of `noise_multiplier`, what the whole federation may spend.
     """
+
+    per_example = True
 
     clip: PositiveFloat = 1.0
     noise_multiplier: NonNegativeFloat = 1.0

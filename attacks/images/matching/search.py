@@ -65,6 +65,15 @@ class Pace:
     def is_late(self) -> bool:
         return self.deadline is not None and self.budget.elapsed() >= self.deadline
 
+    def has_time_for(self, work: Callable[[], object], times: int) -> bool:
+        """Under a deadline, this does the work once to time it."""
+        if self.deadline is None:
+            return True
+        start = self.budget.elapsed()
+        work()
+        now = self.budget.elapsed()
+        return now + times * (now - start) < self.deadline
+
     def expected_steps(self, seconds_each: float) -> float:
         by_time = math.inf if self.deadline is None else self.deadline - self.budget.elapsed()
         return min(self.iterations or math.inf, by_time / seconds_each)

@@ -33,7 +33,8 @@ what it does, the prior is dropped only once the mismatch is below 1e-4.
 
 **Speed.** If 300 iterations or more are expected, one is recorded as a flat list of kernels, which
 is checked against the plain code and then run in its place. `details["traced"]` says whether it
-was. A model that cannot be recorded runs plainly, as do a wide head and train-mode BatchNorm.
+was. A model that cannot be recorded runs plainly, as do a wide head, train-mode BatchNorm and the
+replay of DP-SGD. So does any search whose time budget the recording would use up.
 """
 
 from collections.abc import Iterator
@@ -134,7 +135,7 @@ class GradientMatching(Matching):
         reorderings = [] if descent.state.notes["head_solved"] else list(phases.reorderings)
 
         def adam(descent: Descent, until: float, steps_ahead: float) -> Iterator[State]:
-            if steps_ahead >= _TRACING_PAYS_AFTER:
+            if _tracing_pays(descent, pace, steps_ahead):
                 descent.trace(generator)
             while (progress := pace.progress / phases.lbfgs) < until:
                 if reorderings and progress >= reorderings[0]:
@@ -234,3 +235,15 @@ def _descent_of(problem: Problem) -> type[Descent]:
     if problem.is_matched_by_head:
         return WideHeadDescent
     return BatchNormDescent if problem.normalises_by_batch else Descent
+
+
+def _tracing_pays(descent: Descent, pace: Pace, steps_ahead: float) -> bool:
+    """`steps_ahead` follows from sizes alone, so a slow or busy machine may have time for fewer."""
+    training = descent.problem.observation.training
+    # The recording takes the examples one by one, which makes it dear to record and slow to run.
+    if descent.simulation.route == "replay" and training and training.rule.per_example:
+        return False
+    # A mismatch is about a third of an iteration, so this many cost as much as the recording.
+    return steps_ahead >= _TRACING_PAYS_AFTER and pace.has_time_for(
+        descent.state.mismatch, _TRACING_PAYS_AFTER
+    )

@@ -6,19 +6,39 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
-from victims import gain, gradient_victim, score, small_cnn, smooth_images
+from victims import gain, gradient_victim, score, small_cnn, smooth_images, training_victim
 
 from attacks.attack import ATTACKS, Budget
 from attacks.images.matching import GradientMatching
+from attacks.images.matching.descent import Descent
 from attacks.images.matching.lbfgs import minimise
 from attacks.images.matching.priors import roughness, roughness_gradient
+from attacks.images.matching.search import Pace
 from attacks.images.matching.tracing import traced
-from harness import ImageInput, InputError, Observation
+from harness import ImageInput, InputError, LocalTraining, Observation
 from harness.core.errors import RunError
 
 
 def run(observation, name="matching", seed=0, budget=None, **settings):
     return ATTACKS.build(name, **settings).run(observation, budget or Budget(None), seed)
+
+
+def test_no_iteration_is_recorded_where_that_would_use_up_the_budget(monkeypatch):
+    recorded = []
+    monkeypatch.setattr(Descent, "trace", lambda *_: recorded.append(True))
+    monkeypatch.setattr(Pace, "expected_steps", lambda *_: 10_000)
+
+    def is_recorded(observation, ticks):
+        recorded.clear()
+        run(observation, iterations=10, budget=Budget(ticks, clock=itertools.count().__next__))
+        return bool(recorded)
+
+    plain, private = (
+        training_victim(small_cnn(), 2, LocalTraining(rule=rule))[0] for rule in ("plain", "dp-sgd")
+    )
+    assert is_recorded(plain, 1000)
+    assert not is_recorded(private, 1000)
+    assert not is_recorded(plain, 100)
 
 
 def test_the_default_rebuilds_a_batch_and_its_labels():
