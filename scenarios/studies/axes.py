@@ -1,5 +1,6 @@
 """What one value of an axis sets, and how those of several axes come together."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ Settings = dict[str, Any]
 
 _SHORT_NAMES = {"algorithm": "strategy", "optimizer": "training.optimizer", "defence": "defences"}
 _KEYS = (*_SHORT_NAMES, *FederationConfig.model_fields, "attack")
+_NAMING = re.compile(r"\.name$|(?<=\.optimizer)\.optimizer$")
 
 
 @dataclass(frozen=True)
@@ -99,8 +101,10 @@ def combined(base: Settings, choices: list[Choice]) -> Settings:
         except InputError as error:
             raise SettingError(f"grid.{choice.axis}", str(error)) from None
         left = set(_leaves(settings))
+        # A table's name replaces a name that stood alone.
+        named = {*choice.keys, *(_NAMING.sub("", key) for key in choice.keys)}
         for key, axis in setters.items():
-            if key in choice.keys or not any(f"{own}.".startswith(f"{key}.") for own in left):
+            if key in named or not any(f"{own}.".startswith(f"{key}.") for own in left):
                 raise SettingError(f"grid.{choice.axis}", f"grid.{axis} sets {key} too.")
         setters |= dict.fromkeys(choice.keys, choice.axis)
     return settings

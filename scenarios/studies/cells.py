@@ -21,6 +21,7 @@ from .labels import DESCRIBED, usual_labels, value_label
 
 _SECONDS = 10
 _ATTACK_KEYS = ("method", "seconds", "clock", "seed", "lpips")
+_EMPTY_BY_DEFAULT = ("training", "capture", "personalisation", "attack")
 _SET_BY_THE_STUDY = {
     "engine": "a study runs each cell embedded. Spread cells with --jobs or --ray-address.",
     "ray_address": "pass --ray-address instead.",
@@ -56,7 +57,7 @@ def expand(study: StudyConfig) -> list[Cell]:
     """Each control, followed by the cells that it is the control of."""
     if "attack" in study.federation:
         raise SettingError("federation.attack", "put this in a table of its own, [attack].")
-    base = as_tables(study.federation) | {"attack": study.attack}
+    base = as_tables(study.federation) | ({"attack": study.attack} if study.attack else {})
     groups: dict[Hashable, list[tuple[list[Choice], Settings, Cell]]] = {}
     for values in study.grid.combinations():
         choices = [Choice.of(axis, value) for axis, value in values.items()]
@@ -68,7 +69,7 @@ def expand(study: StudyConfig) -> list[Cell]:
                 "[federation] or another axis sets a compressor or a defence, which these cells "
                 "would share.",
             )
-        setup = _identity(_stripped(written)) if study.audit else None
+        setup = _setup(written) if study.audit else None
         groups.setdefault(setup, []).append((choices, written, cell))
     cells = []
     for group in groups.values():
@@ -108,11 +109,17 @@ def _stripped(settings: Settings, whole: Settings | None = None) -> Settings:
     return kept
 
 
+def _setup(written: Settings) -> Hashable:
+    """Equal for the cells that share a control."""
+    kept = _stripped(written).items()
+    # Elsewhere an empty table turns something on, as `lora = {}` does.
+    return _identity({k: v for k, v in kept if not (k in _EMPTY_BY_DEFAULT and v == {})})
+
+
 def _identity(value: Any) -> Hashable:
     """Equal for settings that were written alike. A Python object is only like itself."""
     if isinstance(value, Mapping):
-        pairs = ((key, _identity(own)) for key, own in value.items())
-        return frozenset(pair for pair in pairs if pair[1] != frozenset())
+        return frozenset((key, _identity(own)) for key, own in value.items())
     if isinstance(value, list | tuple):
         return tuple(map(_identity, value))
     return value if isinstance(value, str | int | float | Path | None) else ("object", id(value))
@@ -129,7 +136,7 @@ def _cell(study: StudyConfig, written: Settings, choices: list[Choice]) -> Cell:
     # One thread, so that the number of jobs does not change the weights.
     settings = laid_over({"threads": 1, "personalisation": {}}, written)
     with _blamed_on_the_file(choices):
-        attack = _attack(settings.pop("attack"), study.audit)
+        attack = _attack(settings.pop("attack", {}), study.audit)
         for key in settings.keys() & _SET_BY_THE_STUDY.keys():
             raise SettingError(key, _SET_BY_THE_STUDY[key])
         if study.grid.seed and "seed" in settings:

@@ -9,6 +9,7 @@ from attacks.modality import Leakage, modality_named
 
 from ..audits.messages import Row
 from ..audits.settings import AuditSettings
+from ..audits.verdicts import INCONCLUSIVE, LEAKS, RESISTED
 from ..views.formats import metric_names
 from .cells import Cell
 from .intervals import interval
@@ -18,6 +19,7 @@ from .verdicts import Evidence, judged
 
 _OF_LEAKAGE = ("leakage", "baseline", "worst", "second", "second_baseline", "by_round")
 _OF_CONTENT = ("messages", "broken", "not_applicable", "caveats", "verdict", "why")
+_BROKEN_BY_ANOTHER = "These messages leak to another attack in this study."
 
 
 def summarise(plan: Plan, outcomes: dict[Job, dict[str, Outcome]]) -> list[Row]:
@@ -36,8 +38,25 @@ def summarise(plan: Plan, outcomes: dict[Job, dict[str, Outcome]]) -> list[Row]:
         row["attack"] = AuditSettings(**cell.attack).of_attack(naive=False)
         _add_content(row, ours, control)
         row["audits"] = {question: judged(question, ours, control) for question in ours.questions}
-        row |= {key: row["audits"][CONTENT][key] for key in _OF_CONTENT}
+    _heed_other_attacks([rows[cell] for cell in evidence])
+    for cell in evidence:
+        rows[cell] |= {key: rows[cell]["audits"][CONTENT][key] for key in _OF_CONTENT}
     return list(rows.values())
+
+
+def _heed_other_attacks(rows: list[Row]) -> None:
+    """Cells that differ only in the attack share their messages, and so their leaks."""
+    audits = [
+        ((*row["runs"].values(), question), own)
+        for row in rows
+        for question, own in row["audits"].items()
+    ]
+    leaked = {(key, k["on"]) for key, own in audits for k in own["kinds"] if k["verdict"] == LEAKS}
+    for key, own in audits:
+        broken = [kind for kind in own["kinds"] if (key, kind["on"]) in leaked]
+        for judgement in (own, *broken) if broken else ():
+            if judgement["verdict"] == RESISTED:
+                judgement |= {"verdict": INCONCLUSIVE, "why": _BROKEN_BY_ANOTHER}
 
 
 def _results(outcomes: dict[Job, Outcome]) -> list[Row]:

@@ -64,6 +64,65 @@ def test_an_axis_of_ones_own_sets_several_settings():
     assert [cell.settings["rounds"] for cell in cells] == [3, 3, 5, 5, 3]
 
 
+def test_an_empty_table_that_turns_something_on_has_its_own_control():
+    whole = {"name": "pretrained", "source": "tiny"}
+    models = [whole | {"label": "whole"}, whole | {"lora": {}, "label": "LoRA"}]
+    cells = cells_of(model=models, compressor=["sign"])
+    assert [cell.control for cell in cells] == [None, cells[0], None, cells[2]]
+    assert cells[2].settings["model"]["lora"] == {}
+
+
+@pytest.mark.parametrize(
+    ("own", "axis"),
+    [
+        ({"compressor": "topk"}, {"compressor": [{"name": "quantize", "bits": 4}]}),
+        ({"compressor": {"name": "topk"}}, {"compressor": ["quantize"]}),
+        ({"training.optimizer": "adam"}, {"training.optimizer": [{"optimizer": "sgd"}]}),
+    ],
+)
+def test_no_axis_replaces_the_component_that_another_named(own, axis):
+    with pytest.raises(harness.InputError, match=r"grid\.way sets .* too"):
+        cells_of(way=[{"label": "mine", **own}], **axis)
+
+
+def test_the_attack_is_an_axis_as_a_whole():
+    cells = cells_of(attack=[{"label": "short", "seconds": 1}, {"method": "dlg"}])
+    assert [cell.attack for cell in cells] == [{"seconds": 1}, {"seconds": 10, "method": "dlg"}]
+
+
+def test_messages_that_one_attack_breaks_resist_no_other(register, tmp_path):
+    undefended = []
+
+    class Recalling(attacks.Attack):
+        """A stand-in for a strong attack: the control's client sent the same image."""
+
+        recalls: bool
+        iterations: int
+
+        def run(self, observation, budget, seed):
+            if not observation.channel.defences:
+                undefended.append(attacks.invert(observation, method="closed-form"))
+            elif not self.recalls:
+                return attacks.invert(observation, method={"name": "matching", "iterations": 1})
+            return undefended[-1]
+
+    def verdicts(*recalls):
+        methods = [{"name": "recalling", "recalls": own, "iterations": 1} for own in recalls]
+        config = scenarios.StudyConfig(
+            federation=TINY | {"capture": {"count": 1}},
+            grid={"attack.method": methods, "defence": [{"name": "noise", "std": 5.0}]},
+            attack={"seconds": None},
+        )
+        return [(row["verdict"], row["why"]) for row in scenarios.study(config, tmp_path)[1::2]]
+
+    register(attacks.ATTACKS, recalling=Recalling)
+    assert verdicts(False) == [("resisted this attack", None)]
+    assert verdicts(False, True) == [
+        ("inconclusive", "These messages leak to another attack in this study."),
+        ("leaks", None),
+    ]
+
+
 def test_the_settings_of_an_object_are_no_axis():
     with pytest.raises(harness.InputError, match="model is an object"):
         cells_of({"model": torch.nn.Linear(64, 10)}, **{"model.width": [4, 8]})
