@@ -3,6 +3,7 @@
 Names load on first use, so that a compressor does not wait for Flower or PyG to import.
 """
 
+import warnings
 from typing import TYPE_CHECKING
 
 from .core.lazy import lazy_exports
@@ -62,6 +63,9 @@ if TYPE_CHECKING:
     from .training.optimizers import OptimizerConfig as OptimizerConfig
     from .training.optimizers import build_optimizer as build_optimizer
     from .training.optimizers.simple import SimpleOptimizer as SimpleOptimizer
+
+# PyG sets this off as it is imported, and a user can do nothing about it.
+warnings.filterwarnings("ignore", r"`torch\.jit\.script` is (deprecated|not supported)")
 
 __all__, __getattr__ = lazy_exports(
     __name__,

@@ -3,6 +3,7 @@
 Run it as `python scenarios/inversion.py [FOLDER]`, and copy it to try a model of your own.
 """
 
+import copy
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +14,6 @@ from torch import nn
 import attacks
 import harness
 import scenarios
-from harness.models.copying import copy_model
 
 TRAINING = harness.LocalTraining(
     optimizer=harness.OptimizerConfig(learning_rate=0.05), batch_size=None
@@ -24,7 +24,7 @@ def leak(
     model: nn.Module, examples: harness.ImageExamples | harness.GraphExamples, seconds: float
 ) -> attacks.Reconstruction:
     # The client trains on its private examples, and sends its weights.
-    trained = copy_model(model)
+    trained = copy.deepcopy(model)
     TRAINING.run(trained, examples)
     # The server sees this Observation, and nothing else.
     observation = harness.Observation.from_weights(model, trained, examples.description(), TRAINING)

@@ -50,8 +50,6 @@ app.command("list", cls=_Command)(components)
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 2 for a mistake in the input, and with 1 for a run that could not go on."""
-    # PyG sets this off as it is imported, and a user can do nothing about it.
-    warnings.filterwarnings("ignore", r"`torch\.jit\.script` is deprecated")
     # Python's last collections would walk all of torch's objects, only to free a dying process.
     atexit.register(gc.freeze)
     usual_format = warnings.formatwarning
