@@ -48,8 +48,8 @@ class Membership(Audit):
     def answer(self, observation: Observation, question: Params, seed: int) -> Any:
         if not question:
             raise NotApplicableError(
-                "This message has no membership trial. A federation stores one for a message of at "
-                "least 8 examples, if it also has examples of their labels outside the message."
+                "The test needs a federation's message of at least 8 examples, and other examples "
+                "with the same labels to set them against."
             )
         kind = kind_of(observation.inputs)(observation)
         pairs = [kind.pair_of(under_prefix(part, question)) for part in ("candidates", "public")]

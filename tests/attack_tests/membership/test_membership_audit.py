@@ -87,5 +87,5 @@ def test_members_who_score_lower_are_not_called_private():
 
 
 def test_it_says_why_it_does_not_apply():
-    with pytest.raises(NotApplicableError, match="no membership trial"):
+    with pytest.raises(NotApplicableError, match="at least 8 examples"):
         AUDIT.answer(None, {}, 0)
