@@ -21,7 +21,7 @@ def first(page, name):
 def test_the_first_federation_learns(page, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command(*first(page, "federate"))
-    assert scenarios.RunFolder("runs/first").rounds()[-1]["accuracy"] > 0.75
+    assert scenarios.RunFolder(*Path("runs").iterdir()).rounds()[-1]["accuracy"] > 0.75
 
 
 def test_the_readmes_message_is_rebuilt(command, tmp_path, monkeypatch):
