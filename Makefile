@@ -11,7 +11,7 @@ OLDEST ?= .venv/oldest
 DEVICE ?= cuda
 MODEL_FILES := config.json tokenizer.json tokenizer_config.json vocab.json merges.txt model.safetensors
 
-.PHONY: demo models test test-oldest test-cuda bench-cuda lint docs
+.PHONY: demo models test test-quick test-oldest test-cuda bench-cuda lint docs
 
 demo: .venv/.installed
 	$(SANDBOX) $(BIN)/metamonkey demo
@@ -23,7 +23,11 @@ models: .venv/.installed-dev
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python $(PYTEST) $(TESTS)
 
-# The same tests, on the oldest version of each dependency that pyproject.toml admits.
+# Every seam's contract, and the first test of each other file that is not marked `slow`.
+test-quick: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(SANDBOX) $(BIN)/python $(PYTEST) --quick $(TESTS)
+
+# All the tests, on the oldest version of each dependency that pyproject.toml admits.
 test-oldest: $(OLDEST)/.installed
 	OMP_NUM_THREADS=1 $(SANDBOX) $(OLDEST)/bin/python $(PYTEST) $(TESTS)
 

@@ -33,10 +33,16 @@ def pytest_addoption(parser):
         help="Where the tests marked `device` run: cuda, mps, or gpu for the stand-in, "
         "whose module standin_gpu must be on the path. Without it they skip.",
     )
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="Run all of tests/contracts, and each other file's first test that is not `slow`.",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "device: uses the `device` fixture, which --device sets")
+    config.addinivalue_line("markers", "slow: takes over five seconds, so --quick passes it over")
     name = config.getoption("--device")
     if name is None:
         return
@@ -58,6 +64,36 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("device")
             if config.getoption("--device") is None:
                 item.add_marker(pytest.mark.skip(reason="needs --device"))
+    items.sort(key=lambda item: is_a_pages_examples(item.nodeid))
+    if config.getoption("--quick"):
+        kept = quick_ones(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+
+
+def quick_ones(items):
+    """The contracts reach every built-in component, and each file's first test its main path."""
+    firsts = {}
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            firsts.setdefault(item if item.path.parent.name == "contracts" else item.path, item)
+    return set(firsts.values())
+
+
+def is_a_pages_examples(nodeid):
+    return "test_docs.py::test_examples_run" in nodeid
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A worker takes whole files, and last the manual page by page, so that all end together."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class FilesThenPages(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            return nodeid if is_a_pages_examples(nodeid) else super()._split_scope(nodeid)
+
+    return FilesThenPages(config, log) if config.getoption("dist") == "loadfile" else None
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,7 @@ def _own_registries():
     "page", list(filter(blocks, PAGES)), ids=lambda page: str(page.relative_to(ROOT))
 )
 @pytest.mark.usefixtures("_own_registries")
+@pytest.mark.slow
 def test_examples_run(page, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

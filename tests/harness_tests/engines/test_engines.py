@@ -17,10 +17,11 @@ import pytest
 from harness.engines.ray import import_ray, ray_session, resources_of, worker_device
 
 pytest.importorskip("ray", reason='needs pip install ".[ray]"')
-pytestmark = pytest.mark.skipif(
+offline = pytest.mark.skipif(
     any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"),
     reason="Ray starts only in a network namespace with loopback alone: make test SANDBOX=...",
 )
+pytestmark = [offline, pytest.mark.slow]
 
 ROOT = Path(__file__).parents[3]
 BIN = Path(sys.executable).parent

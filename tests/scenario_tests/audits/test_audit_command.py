@@ -26,6 +26,7 @@ def roles(folder):
     return sorted((own["observation"], own["settings"].get("role", "")) for own in stored)
 
 
+@pytest.mark.slow
 def test_whole_clients_leak_membership_and_their_side_messages_content(
     command, tmp_path, monkeypatch
 ):

@@ -18,12 +18,14 @@ def first(page, name):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorials/federation.md"])
+@pytest.mark.slow
 def test_the_first_federation_learns(page, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command(*first(page, "federate"))
     assert scenarios.RunFolder(*Path("runs").iterdir()).rounds()[-1]["accuracy"] > 0.75
 
 
+@pytest.mark.slow
 def test_the_readmes_message_is_rebuilt(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command(*first("README.md", "federate"), "--rounds", 1)

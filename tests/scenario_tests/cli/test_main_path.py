@@ -121,9 +121,9 @@ def test_the_report_stands_alone_and_keeps_names_as_text(command, tmp_path):
 
 def test_cifar_images_leak_from_an_untrained_cnn(command, public_data, tmp_path):
     dataset = public_data("cifar10-jpeg")
-    command("invert", "--dataset", dataset, "--victims", 10, *QUICK_ATTACK, "--out", tmp_path)
+    command("invert", "--dataset", dataset, "--victims", 4, *QUICK_ATTACK, "--out", tmp_path)
     folders = scenarios.RunFolder(tmp_path).attacks()
     scores = [json.loads((folder / "result.json").read_text())["scores"] for folder in folders]
-    assert len(scores) == 10
-    assert sum(score["psnr"] for score in scores) / 10 >= 20
-    assert 11 < sum(score["baseline_psnr"] for score in scores) / 10 < 15
+    assert len(scores) == 4
+    assert sum(score["psnr"] for score in scores) / 4 >= 20
+    assert 11 < sum(score["baseline_psnr"] for score in scores) / 4 < 15

@@ -59,6 +59,7 @@ attack = {method = "grey"}
 """
 
 
+@pytest.mark.slow
 def test_plug_ins_run_side_by_side_and_a_crash_fails_one_cell(tmp_path):
     (tmp_path / "my parts.py").write_text(PLUGINS)
     (tmp_path / "helper.py").write_text("SHADE = 0.5")
