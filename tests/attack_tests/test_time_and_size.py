@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from graph_victims import CLASSES, WORDS, Stack, observe, private_graph
-from ticking_clock import PRODUCTS_CLOCK, TICK
+from ticking_clock import TICK
 from torch import nn
 from victims import gradient_victim, small_cnn, training_victim
 
@@ -125,5 +125,5 @@ def test_too_many_images_are_not_scored(monkeypatch):
 
 
 def test_a_budget_reads_wall_time_everywhere_but_in_the_tests():
-    assert PRODUCTS_CLOCK is time.monotonic
+    assert Budget(1).clock.stands_for is time.monotonic
     assert Budget(1).elapsed() == TICK

@@ -191,7 +191,7 @@ def test_the_budget_counts_on_the_chosen_clock(name, clock, register, tmp_path):
 
     class Watcher(attacks.Attack):
         def run(self, observation, budget, seed):
-            clocks.append(budget.clock)
+            clocks.append(budget.clock.stands_for)
             return attacks.invert(observation, method="closed-form")
 
     register(attacks.ATTACKS, watcher=Watcher)
