@@ -34,7 +34,7 @@ def as_csv(rows: list[Row]) -> str:
     columns = list(dict.fromkeys(key for line in lines for key in line))
     buffer = io.StringIO()
     writer = csv.DictWriter(buffer, columns, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writeheader()
+    writer.writerow({column: _no_formula(column) for column in columns})  # Users name axes.
     writer.writerows({key: _no_formula(value) for key, value in line.items()} for line in lines)
     return buffer.getvalue()
 

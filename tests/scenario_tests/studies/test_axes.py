@@ -154,6 +154,12 @@ def test_seeds_by_alpha_is_a_plain_accuracy_table(command, tmp_path):
     assert not list(tmp_path.glob("out/runs/*/observations/*"))
 
 
+def test_an_axis_name_stays_text_in_the_csv(tmp_path):
+    grid = {"=sum": [{"label": "+1", "rounds": 1}, {"label": "two", "rounds": 2}]}
+    scenarios.study(scenarios.StudyConfig(federation=TINY, grid=grid, audit=False), tmp_path)
+    assert [line["'=sum"] for line in lines_of(tmp_path)] == ["'+1", "two"]
+
+
 def test_attacks_share_their_training_and_keep_their_own_figures(tmp_path):
     methods = ["closed-form", {"name": "matching", "iterations": 1}]
     config = scenarios.StudyConfig(
