@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
 Point = tuple[float, float]
@@ -15,10 +17,8 @@ _DIRECTIONS = [math.radians(angle) for angle in (0, 180, 90, 270, 45, 135, 315, 
 _MARKER, _PADDING = 3.5, 1.0
 
 
-def name_points(axes: Axes, named: Sequence[tuple[str, Point]]) -> None:
+def name_points(figure: Figure, axes: Axes, named: Sequence[tuple[str, Point]]) -> None:
     """Call it last, since it relies on the figure's layout staying as it is."""
-    figure = axes.get_figure(root=True)
-    assert figure is not None
     figure.draw_without_rendering()
     figure.set_layout_engine("none")
     scale, frame = figure.dpi / 72, axes.get_window_extent()
@@ -36,9 +36,10 @@ def name_points(axes: Axes, named: Sequence[tuple[str, Point]]) -> None:
             ha="center",
             va="center",
             parse_math=False,
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.7, "pad": 0.5},
         )
         half = np.array(text.get_window_extent().size) / 2
-        places = []
+        places: list[tuple[Any, ...]] = []
         for distance in _DISTANCES:
             for angle in _DIRECTIONS:
                 towards = np.array([math.cos(angle), math.sin(angle)])
@@ -48,6 +49,9 @@ def name_points(axes: Axes, named: Sequence[tuple[str, Point]]) -> None:
                 faults = box.count_overlaps(taken) + (
                     not all(frame.contains(*p) for p in box.corners())
                 )
+                # With no line, a reader takes the name for that of the nearest point.
+                gaps = np.linalg.norm(centres - centres.clip(box.min, box.max), axis=1)
+                faults += distance == _DISTANCES[0] and np.sum(gaps < gaps[at] + 2 * scale) > 1
                 places.append((faults, len(places), distance, end, offset, box))
         _, _, distance, end, offset, box = min(places, key=lambda place: place[:2])
         text.set_position(tuple(offset / scale))

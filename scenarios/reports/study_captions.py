@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-from attacks.audits.content import CONTENT
-
 from .attack_table import bracketed, grouped
 from .study_columns import Row, axis_title, question_title, questions, title_of, varying_axes
 
@@ -66,10 +64,9 @@ def sources(rows: list[Row], asked: list[str]) -> list[str]:
         said = grouped([(_messages(own), title) for title, own in measured.items()])
         if said:
             usual, *others = sorted(said, key=lambda text: -len(said[text]))
-            measure = None if question == CONTENT else next(iter(measured.values()))["measure"]
-            sentences.append(
-                f"{question_title(question)}{bracketed(measure)}: measured on {usual}."
-            )
+            title, measure = question_title(question), next(iter(measured.values()))["measure"]
+            name = measure if measure.startswith(title) else title + bracketed(measure.lower())
+            sentences.append(f"{name}: measured on {usual}.")
             sentences += [f"For {'; '.join(said[text])}, on {text}." for text in others]
     return sentences
 

@@ -150,7 +150,7 @@ def caveats_of(audit: Row) -> list[str]:
     """Why its verdict is inconclusive, and what else a reader of it must know."""
     why = audit.get("why") or ""
     others = [audit.get("not_applicable"), *audit.get("caveats", ())]
-    return [text for text in (why, *(o for o in others if o and o not in why)) if text]
+    return [text for text in (why, *(o for o in others if o and not _says(why, o))) if text]
 
 
 def measures_of(row: Row) -> list[Measure]:
@@ -163,6 +163,10 @@ def with_interval(value: Row | None, show: Callable[[float], str]) -> str:
         return MISSING
     mean = show(value["mean"])
     return mean if value["ci95"] is None else f"{mean} ± {show(value['ci95']).rstrip('%')}"
+
+
+def _says(text: str, sentences: str) -> bool:
+    return all(sentence in text for sentence in sentences.split(". "))
 
 
 def _has(rows: list[Row], key: str) -> bool:

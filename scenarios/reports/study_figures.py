@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import math
 import re
 from pathlib import Path
 from statistics import fmean
@@ -36,6 +37,7 @@ from .study_membership import membership_groups
 
 _ROC = "membership-roc.pdf"
 _MOST_CURVES = 18
+_MOST_TICKS = 6
 _MOST_NAMED = 30
 """More points than this carry the numbers of their rows, since no names would fit."""
 _SIZE_AXES = ("max_examples", "clients", "capture.probes")
@@ -141,7 +143,7 @@ def _trade_off(rows: list[Row], cost: str, named_by: list[str]) -> Figure | None
         columnspacing=1,
     )
     for axes, named in zip(panels, names, strict=True):
-        name_points(axes, named)
+        name_points(figure, axes, named)
     return figure
 
 
@@ -176,13 +178,18 @@ def _by_size(rows: list[Row], named_by: list[str]) -> Figure | None:
     figure, panels = _new_figure("Examples that the client trained on", asked, rows)
     names = list(dict.fromkeys(name for question in asked for name in lines[question]))
     styles: dict[str, dict[str, Any]] = {
-        name: {"color": COLOURS[at % len(COLOURS)], "marker": "os^Dv<>Ph"[at % 9], "markersize": 5}
+        name: {
+            "color": COLOURS[at % len(COLOURS)],
+            "linestyle": ("-", ":", "-.")[at // len(COLOURS)],
+            "marker": "os^Dv<>Ph"[at % 9],
+            "markersize": 5,
+        }
         for at, name in enumerate(names[:_MOST_CURVES])
     }
     for question, axes in zip(asked, panels, strict=True):
         drawn = {name: sorted(line) for name, line in lines[question].items() if name in styles}
         for name, line in drawn.items():
-            axes.plot(*list(zip(*line, strict=True))[:2], color=styles[name]["color"], linewidth=1)
+            axes.plot(*list(zip(*line, strict=True))[:2], lw=1, **styles[name] | {"marker": ""})
             for size, leakage, _, leaks in line:
                 axes.plot(size, leakage, mfc=None if leaks else "white", zorder=3, **styles[name])
         points = [point for line in lines[question].values() for point in line]
@@ -190,6 +197,10 @@ def _by_size(rows: list[Row], named_by: list[str]) -> Figure | None:
         _scale_leakage(axes, [value for point in points for value in point[1:3]])
         axes.set_xscale("log")
         _log_ticks(axes.xaxis, StrMethodFormatter("{x:,g}"), [point[0] for point in points])
+        # Sizes within a tenth of a decade of each other share a tick.
+        sizes = {round(10 * math.log10(point[0])): round(point[0]) for point in points}
+        if len(sizes) <= _MOST_TICKS:
+            axes.set_xticks(sorted(sizes.values()))
     keys = [Line2D([], [], label=n.replace("$", r"\$"), lw=1, **own) for n, own in styles.items()]
     keys.append(Line2D([], [], label="no update", **_NO_UPDATE))
     keys.append(Line2D([], [], ls="", marker="o", color="0.3", mfc="white", label="no leak shown"))

@@ -36,7 +36,9 @@ def as_latex(rows: list[Row]) -> str:
     """Tables that are too wide or too long for a page are continued in further ones."""
     *costs, last = cost_columns(rows)
     costs.append(replace(last, notes=[epsilon_doubts(row) for row in rows]))
-    parts = [(costs, ["Utility and cost.", *captions.setup(rows), *captions.guarantees(rows)], [])]
+    parts: list[tuple[list[Column], list[str], list[str]]] = [
+        (costs, ["Utility and cost.", *captions.setup(rows), *captions.guarantees(rows)], [])
+    ]
     if asked := questions(rows):
         about = [captions.batches(rows), captions.seeds(rows)]
         content = [*content_columns(rows), _verdicts(CONTENT, rows)]

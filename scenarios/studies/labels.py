@@ -66,5 +66,12 @@ def _label(registry: Registry[Any], component: Component) -> str:
     if (path := getattr(component, "path", None)) and registry is DATASETS:
         return str(path.name)
     described = registry.describe(component)
-    given = [f"{k}={v}" for k, v in described.items() if k in component.model_fields_set]
+    given = []
+    for key in (key for key in described if key in component.model_fields_set):
+        value = described[key]
+        if isinstance(inner := getattr(component, key), Component) and isinstance(value, Mapping):
+            value = (
+                f"({value_label({k: v for k, v in value.items() if k in inner.model_fields_set})})"
+            )
+        given.append(f"{key}={value}")
     return " ".join([described["name"], *given])

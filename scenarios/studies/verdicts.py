@@ -1,5 +1,6 @@
 """A cell's verdicts: each audit on each kind of message, set beside the same of its control."""
 
+import re
 from dataclasses import asdict, dataclass
 from statistics import fmean
 
@@ -73,7 +74,9 @@ def judged(question: str, cell: Evidence, control: Evidence) -> Row:
         decisive = [own for own in control.questions.get(question, ()) if own.leak]
         ours = [cell.like(question, own) for own in decisive] or [shown]
         reasons = (whys[own] if own else _failure(cell, control) or _MISSING for own in ours)
-        why = " ".join(dict.fromkeys(filter(None, reasons))) or None
+        # Several kinds of message often share some of their reasons.
+        sentences = (one for text in reasons if text for one in re.split(r"(?<=\.) ", text))
+        why = " ".join(dict.fromkeys(sentences)) or None
     is_plain = sum(bool(own.attempts) for own in known) == 1 and not (leak and leak.shown.name)
     how = [own.text + (f" ({own.shown.name})" if own.shown.name else "") for own in leaking]
     first = shown.attempts[0] if shown and shown.attempts else None

@@ -112,7 +112,7 @@ class View(Component):
         if not known:
             return ""
         key, value, baseline = max(known, key=lambda pair: pair[1] - pair[2])
-        title, show = self.measure(key).title, self.measure(key).show
+        title, show = self.measure(key).title.removesuffix(" (chance)"), self.measure(key).show
         return f"{title} reached {show(value)}, against a baseline of {show(baseline)}."
 
     def columns(self, scores: list[Scores]) -> dict[str, Cell]:

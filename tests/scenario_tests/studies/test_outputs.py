@@ -94,7 +94,7 @@ def test_names_of_points_that_coincide_do_not_cover_each_other():
     figure, axes = new_axes("x", "y")
     named = [(f"defence {at}", (1, 0.5)) for at in range(6)] + [("$", (0, 0))]
     axes.plot([0, 1], [0, 1])
-    name_points(axes, named)
+    name_points(figure, axes, named)
     figure.draw_without_rendering()
     boxes = [text.get_window_extent() for text in axes.texts if text.get_text()]
     assert [box.count_overlaps(boxes) for box in boxes] == [1] * 7
