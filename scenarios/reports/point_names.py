@@ -1,4 +1,4 @@
-"""Write each point's name near it, where it covers no other name and no point."""
+"""Write each point's name near it, where it covers no other name, point or dashed line."""
 
 import math
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ def name_points(figure: Figure, axes: Axes, named: Sequence[tuple[str, Point]]) 
     scale, frame = figure.dpi / 72, axes.get_window_extent()
     centres = axes.transData.transform([point for _, point in named])
     taken = [Bbox([centre, centre]).padded(_MARKER * scale) for centre in centres]
+    across = (line for line in axes.lines if line.get_linestyle() == "--")
+    taken += [line.get_window_extent().padded(scale) for line in across]
     crowding = [sum(math.dist(own, other) < 40 * scale for other in centres) for own in centres]
     for at in np.argsort(crowding, kind="stable")[::-1]:
         name, point = named[at]

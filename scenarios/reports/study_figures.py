@@ -126,6 +126,7 @@ def _trade_off(rows: list[Row], cost: str, named_by: list[str]) -> Figure | None
         _scale_leakage(axes, [y for _, (_, y) in named] + baselines)
         if cost == "utility" and metric.endswith("accuracy"):
             axes.xaxis.set_major_formatter(PercentFormatter(1))
+            axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
         elif cost == "bytes_up":
             axes.set_xscale("log")
             _log_ticks(axes.xaxis, EngFormatter("B"), [x for _, (x, _) in named])

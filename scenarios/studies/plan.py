@@ -18,7 +18,7 @@ from harness.channel.payload import fingerprint
 from harness.core.devices import torch_threads
 from harness.core.errors import InputError
 from harness.core.plugins import defining_files, explain_failure, load_files, with_imported_siblings
-from harness.core.randomness import borrowed_torch_generator
+from harness.core.randomness import borrowed_torch_generator, numpy_stream
 from harness.core.registry import Registry, SettingError
 from harness.data.dataset import LoadedData, data_root
 from harness.federation.capture_plan import check_capture
@@ -132,6 +132,10 @@ def _check_registered(config: FederationConfig) -> None:
 def _try_out(method: Attack, federation: Federation) -> None:
     """Start the attack on one undefended message, since only it knows what it applies to."""
     examples = federation.draw(int(federation.active[0]), 1)
+    # A method that suits only small messages still has the smallest probe.
+    sizes = [size for size in federation.config.capture.probes if isinstance(size, int)]
+    if sizes and sizes[0] < examples.largest_sample():
+        examples = examples.sample(sizes[0], numpy_stream(0, "trial"))
     before, after = federation.new_model(), federation.new_model()
     training, loss_fn = federation.training, federation.task.loss_fn
     with torch_threads(federation.config.threads):
