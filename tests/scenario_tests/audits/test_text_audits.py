@@ -161,7 +161,7 @@ def drawn(described, guess, truth, **details):
     cell = {"cell": 1, "title": "", "verdict": "", "control": 1, "notes": [], "threat_model": []}
     empty = scenarios.Table("", [], [])
     study = dict.fromkeys(("table", "membership", "audits"), empty) | {"caption": "", "charts": {}}
-    study["cells"] = [cell | {"examples": {"": cards}}]
+    study |= {"scores": "", "cells": [cell | {"examples": {"": cards}}]}
     run = {"settings": {}, "provenance": dict}
     return render("study.html", title="", study=study, run=run)
 
