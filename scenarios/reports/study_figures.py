@@ -190,7 +190,8 @@ def _by_size(rows: list[Row], named_by: list[str]) -> Figure | None:
     for question, axes in zip(asked, panels, strict=True):
         drawn = {name: sorted(line) for name, line in lines[question].items() if name in styles}
         for name, line in drawn.items():
-            axes.plot(*list(zip(*line, strict=True))[:2], lw=1, **styles[name] | {"marker": ""})
+            unmarked: dict[str, Any] = {**styles[name], "marker": ""}
+            axes.plot(*list(zip(*line, strict=True))[:2], lw=1, **unmarked)
             for size, leakage, _, leaks in line:
                 axes.plot(size, leakage, mfc=None if leaks else "white", zorder=3, **styles[name])
         points = [point for line in lines[question].values() for point in line]
